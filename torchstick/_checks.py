@@ -1,0 +1,98 @@
+"""Argument checks. Each error names the argument and the offending value."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ._runtime import is_eager_cpu, is_transformed
+
+Data: TypeAlias = Tensor | NDArray[Any] | Sequence[Any]
+
+
+def as_tensor(name: str, value: Data, device: torch.device | None = None) -> Tensor:
+    """A tensor as it is; anything else that NumPy can read, copied to ``device``."""
+    if not isinstance(value, Tensor):
+        array = np.array(value, order="C")
+        if array.dtype.kind not in "biuf":
+            raise TypeError(f"{name} must hold numbers, got {type(value).__name__} of dtype {array.dtype}")
+        return torch.from_numpy(array).to(device)
+    if value.is_complex():
+        raise TypeError(f"{name} must be real, got dtype {value.dtype}")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} must be on device {device}, got {value.device}")
+    return value
+
+
+def as_floats(name: str, value: Data, device: torch.device | None = None) -> Tensor:
+    tensor = as_tensor(name, value, device)
+    if not tensor.is_floating_point():
+        raise TypeError(f"{name} must have a floating dtype, got {tensor.dtype}")
+    return tensor
+
+
+def as_integers(name: str, value: Data, device: torch.device | None = None) -> Tensor:
+    tensor = as_tensor(name, value, device)
+    if tensor.is_floating_point() or tensor.dtype == torch.bool:
+        raise TypeError(f"{name} must have an integer dtype, got {tensor.dtype}")
+    return tensor.long()
+
+
+def as_labels(name: str, value: Data, num_classes: int, ignore_index: int = -100) -> tuple[Tensor, Tensor]:
+    """Flat labels with the ignored ones set to 0, and which of them count."""
+    labels = as_integers(name, value).reshape(-1)
+    counted = labels != ignore_index
+    labels = labels.where(counted, 0)
+    rule = f"a class in 0..{num_classes - 1} or the ignored {ignore_index}"
+    check_values(name, labels, (labels >= 0) & (labels < num_classes), rule)
+    return labels, counted
+
+
+def as_features(name: str, value: Data, weight: Tensor) -> Tensor:
+    """Features of shape ``(*, D)`` for a weight of shape ``(*, D)``."""
+    features = as_floats(name, value, weight.device)
+    if features.shape[-1:] != weight.shape[-1:]:
+        raise ValueError(f"{name} must have shape (*, {weight.shape[-1]}), got {tuple(features.shape)}")
+    return features
+
+
+def as_class_counts(name: str, value: Data) -> Tensor:
+    """One finite, non-negative float64 per class, on the CPU."""
+    counts = as_tensor(name, value).detach().cpu().double()
+    if counts.ndim != 1 or len(counts) == 0:
+        raise ValueError(f"{name} must have shape (num_classes,), got {tuple(counts.shape)}")
+    check_masses(name, counts)
+    return counts
+
+
+def check_size(name: str, value: int, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if value < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}")
+    return int(value)
+
+
+def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def check_values(name: str, values: Tensor, valid: Tensor, rule: str) -> None:
+    """Raise with the first invalid value, or assert on the device where reading it would stall or fail."""
+    if is_eager_cpu(values):
+        if not valid.all():
+            raise ValueError(f"{name} must be {rule}, got {values[~valid][0].item()}")
+    elif not is_transformed():
+        torch._assert_async(valid.all(), f"{name} must be {rule}")
+
+
+def check_masses(name: str, values: Tensor) -> None:
+    """Check counts, probabilities or weights by their extremes, which takes no memory."""
+    if values.numel():
+        extremes = torch.stack([values.detach().amin(), values.detach().amax()])
+        check_values(name, extremes, (extremes >= 0) & extremes.isfinite(), "finite and non-negative")

@@ -1,0 +1,225 @@
+"""The point-estimate output layer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ._checks import Data, as_class_counts, as_features, check_choice, check_size, check_values
+from ._kernels import fused_loss
+from ._likelihood import log_probabilities
+from ._runtime import widen
+from ._search import draw_classes, top_classes
+from ._sticks import Sticks, uniform_logits
+from ._targets import read_targets
+from ._tree.module import TreeModule
+from ._tree.structure import StickTree
+from .distributions import StickBreakingCategorical
+from .functional import stick_logits
+
+
+class StickBreakingHead(TreeModule):
+    """An output layer that replaces ``nn.Linear`` and softmax.
+
+    ``head(x)`` gives log-probabilities, and ``head(x, target)`` the fused loss.
+
+    **Coupled sticks** take a score η = Wx + b for each class. With L_i and R_i the logsumexp of the
+    scores left and right of stick i, and m_i the number of classes on its right,
+
+        ν_i = L_i - c_i (R_i - log m_i) - log m_i.
+
+    At c = 1 this is softmax exactly, and that is where c starts. It is then learned; on a chain,
+    c = 0 would be linear sticks. A row costs O(K D), as with softmax.
+
+    **Linear sticks** have ν_i = w_i·x + b_i + log(classes on the left / classes on the right). The
+    fixed last term makes zero parameters uniform. A label costs O(D) for each stick on its path,
+    but accuracy depends on the tree.
+
+    Args:
+        in_features: D.
+        num_classes: K.
+        bias: Whether to learn b.
+        tree: By default the chain ``0..K-1``. Loading a state dict replaces it with the saved one.
+        sticks: ``"coupled"`` or ``"linear"``. By default linear if a tree is given, and otherwise coupled.
+        sparse: Have the fused loss give sparse gradients, for ``torch.optim.SparseAdam`` or ``SGD``.
+            Needs linear sticks, labels, and no smoothing.
+
+    Attributes:
+        weight: ``(K, D)`` with a row for each class if coupled; ``(K-1, D)`` with one for each stick if linear.
+        bias: One for each row of ``weight``, or None.
+        excess_coupling: ``(K-1,)``, c - 1, so that weight decay pulls towards softmax. None if linear.
+
+    Shape:
+        ``(*, D)`` to ``(*, K)``, in at least float32.
+
+    Example:
+        >>> head = StickBreakingHead(16, 10)
+        >>> x, y = torch.randn(4, 16), torch.tensor([1, 0, 9, 3])
+        >>> head(x).shape
+        torch.Size([4, 10])
+        >>> head(x, y).backward()
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        bias: bool = True,
+        *,
+        tree: StickTree | None = None,
+        sticks: str | None = None,
+        sparse: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(tree, check_size("num_classes", num_classes), device)
+        if sticks is None:
+            sticks = "coupled" if tree is None else "linear"
+        check_choice("sticks", sticks, ("coupled", "linear"))
+        if sparse and sticks != "linear":
+            raise ValueError(f"sparse=True needs sticks='linear', got sticks={sticks!r}")
+        if not isinstance(bias, int):
+            raise TypeError(f"bias must be True or False, got {bias!r}")
+        if dtype is not None and not dtype.is_floating_point:
+            raise TypeError(f"dtype must be a floating dtype, got {dtype}")
+        self.in_features = check_size("in_features", in_features)
+        self.sticks = sticks
+        self.sparse = sparse
+
+        def parameter(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+
+        rows = self.num_classes if sticks == "coupled" else self.tree.num_sticks
+        self.weight = parameter(rows, self.in_features)
+        self.bias = parameter(rows) if bias else None
+        self.excess_coupling = parameter(self.tree.num_sticks) if sticks == "coupled" else None
+        self.reset_parameters()
+
+    @classmethod
+    def from_softmax(cls, linear: nn.Linear, *, tree: StickTree | None = None) -> StickBreakingHead:
+        """A coupled head with the probabilities of ``linear`` and softmax, and a copy of its parameters."""
+        if not isinstance(linear, nn.Linear):
+            raise TypeError(f"linear must be an nn.Linear, got {type(linear).__name__}")
+        weight, bias = linear.weight, linear.bias
+        head = nn.utils.skip_init(
+            cls,
+            linear.in_features,
+            linear.out_features,
+            bias is not None,
+            tree=tree,
+            sticks="coupled",
+            device=weight.device,
+            dtype=weight.dtype,
+        )
+        with torch.no_grad():
+            head.excess_coupling.zero_()
+            head.weight.copy_(weight)
+            if bias is not None:
+                head.bias.copy_(bias)
+        return head.train(linear.training)
+
+    def reset_parameters(self) -> None:
+        """Start near the uniform distribution, and if coupled, at softmax."""
+        bound = 1 / math.sqrt(self.in_features)
+        if self.sticks == "linear":
+            # A class sums the noise of every stick on its path, where softmax has that of one score.
+            bound /= math.sqrt(max(math.log2(self.num_classes), 1))
+        nn.init.uniform_(self.weight, -bound, bound)
+        for parameter in (self.bias, self.excess_coupling):
+            if parameter is not None:
+                nn.init.zeros_(parameter)
+
+    @torch.no_grad()
+    def init_bias(self, counts: Data) -> StickBreakingHead:
+        """Set the biases of a fresh head so that zero features give the frequencies of these class ``counts``.
+
+        A class with a count of zero gets half the smallest other count. Returns the head.
+        """
+        if self.bias is None:
+            raise ValueError("init_bias needs a head with bias=True, got bias=False")
+        counts = as_class_counts("counts", counts)
+        if len(counts) != self.num_classes:
+            raise ValueError(f"counts must have length {self.num_classes}, got {len(counts)}")
+        seen = counts[counts > 0]
+        scores = counts.clamp(min=float(seen.min()) / 2 if len(seen) else 1).log()
+        if self.sticks == "coupled":
+            self.bias.copy_(scores - scores.mean())
+        else:
+            tree = self.tree.to("cpu")
+            self.bias.copy_(stick_logits(scores, tree=tree) - uniform_logits(tree, scores.dtype))
+        return self
+
+    def forward(
+        self,
+        x: Tensor,
+        target: Data | None = None,
+        weight: Data | None = None,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+    ) -> Tensor:
+        """``(*, K)`` log-probabilities; or, given a ``target``, their cross-entropy with it.
+
+        ``target`` is ``(*)`` labels or ``(*, K)`` probabilities or counts. The options are those of
+        :func:`~torchstick.functional.stick_cross_entropy`.
+        """
+        x, sticks = self._bind(x)
+        if target is None:
+            return log_probabilities(sticks.tree, sticks.logits(x))
+        targets = read_targets(target, x.shape[:-1], sticks.tree, weight, ignore_index, reduction, label_smoothing)
+        return fused_loss(x, sticks, targets, self.sparse)
+
+    def stick_logits(self, x: Tensor) -> Tensor:
+        """``(*, K-1)``, the log-odds ν of the sticks in pre-order."""
+        x, sticks = self._bind(x)
+        return sticks.logits(x)
+
+    def distribution(self, x: Tensor) -> StickBreakingCategorical:
+        """The distribution over classes, with batch shape ``(*)``."""
+        return StickBreakingCategorical(self.stick_logits(x), self.tree)
+
+    def predict(self, x: Tensor) -> Tensor:
+        """``(*)``, the likeliest class. See :meth:`topk`."""
+        return self.topk(x, 1)[1].squeeze(-1)
+
+    @torch.no_grad()
+    def topk(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """The ``k`` likeliest classes, best first: ``(*, k)`` log-probabilities, without gradients, and classes.
+
+        Always exact. Linear sticks on a shallow tree skip the branches that cannot hold an answer,
+        which saves the more the more confident the head is.
+        """
+        if check_size("k", k) > self.num_classes:
+            raise ValueError(f"k must be at most num_classes={self.num_classes}, got {k}")
+        x, sticks = self._bind(x)
+        values, classes = top_classes(sticks, x.reshape(-1, self.in_features), k)
+        return torch.return_types.topk((values.view(*x.shape[:-1], k), classes.view(*x.shape[:-1], k)))
+
+    @torch.no_grad()
+    def sample(
+        self, x: Tensor, sample_shape: Sequence[int] = (), *, generator: torch.Generator | None = None
+    ) -> Tensor:
+        """``(*sample_shape, *)`` random classes. Linear sticks on a shallow tree walk one path a draw."""
+        if not isinstance(sample_shape, Sequence):
+            raise TypeError(f"sample_shape must be a sequence of integers, got {sample_shape!r}")
+        draws = math.prod([check_size("sample_shape", size, minimum=0) for size in sample_shape])
+        x, sticks = self._bind(x)
+        check_values("x", x, x.isfinite(), "finite")
+        classes = draw_classes(sticks, x.reshape(-1, self.in_features), max(draws, 1), generator)
+        return classes[:, :draws].T.reshape((*sample_shape, *x.shape[:-1]))
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, num_classes={self.num_classes}, bias={self.bias is not None}, "
+            f"sticks={self.sticks!r}, tree={self.tree}" + (", sparse=True" if self.sparse else "")
+        )
+
+    def _bind(self, x: Data) -> tuple[Tensor, Sticks]:
+        """Checked features, and the sticks that the current parameters make."""
+        strength = None if self.excess_coupling is None else 1 + widen(self.excess_coupling)
+        tree = self.tree.to(self.weight.device)
+        sticks = Sticks(tree, self.weight, self.bias, strength, centered=strength is None)
+        return as_features("x", x, self.weight), sticks

@@ -1,0 +1,36 @@
+"""What the surroundings of a call allow: its precision, and whether it may look at values."""
+
+import torch
+from torch import Tensor
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that sums over sticks run in: at least float32."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def widen(tensor: Tensor) -> Tensor:
+    return tensor.to(wide_dtype(tensor.dtype))
+
+
+def is_transformed() -> bool:
+    """Whether the call runs under a ``torch.func`` transform."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def is_traced() -> bool:
+    """Whether the call is being recorded or transformed, so that it cannot branch on values."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or is_transformed()
+
+
+def is_eager_cpu(tensor: Tensor) -> bool:
+    """Whether branching on the values of ``tensor`` is both possible and free of synchronisation."""
+    return tensor.device.type == "cpu" and not is_traced()
+
+
+def row_blocks(rows: int, size: int) -> list[slice]:
+    """Slices of ``size`` rows that cover ``rows``. No rows make one empty block."""
+    size = max(size, 1)
+    if rows <= size:
+        return [slice(None)]
+    return [slice(start, start + size) for start in range(0, rows, size)]

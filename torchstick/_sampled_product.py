@@ -1,0 +1,65 @@
+"""Chosen entries of a matrix product, on the CPU, without gathering the rows that they need."""
+
+import functools
+import warnings
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def sampled_product(input: Tensor, weight: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """``(input @ weight.T)[rows, columns]``, for distinct pairs sorted by row and then by column."""
+    _spend_beta_warning()
+    size = (len(input), len(weight))
+    pattern = torch.sparse_csr_tensor(
+        _offsets(rows, len(input)), columns, input.new_zeros(len(columns)), size, check_invariants=False
+    )
+    return torch.sparse.sampled_addmm(pattern, input.contiguous(), weight.contiguous().T, beta=0).values()
+
+
+class SampledProduct(torch.autograd.Function):
+    """:func:`sampled_product`. Each gradient is a weighted sum of rows, and itself differentiable."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+        ctx.save_for_backward(input, weight, rows, columns)
+        return sampled_product(input.detach(), weight.detach(), rows, columns)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        input, weight, rows, columns = ctx.saved_tensors
+        grad_input = grad_weight = None
+        if ctx.needs_input_grad[0]:
+            grad_input = _sum_rows(weight, columns, grad, rows, len(input))
+        if ctx.needs_input_grad[1]:
+            columns, by_column = columns.sort(stable=True)
+            grad_weight = _sum_rows(input, rows[by_column], grad[by_column], columns, len(weight))
+        return grad_input, grad_weight, None, None
+
+
+def _sum_rows(table: Tensor, index: Tensor, scale: Tensor, groups: Tensor, num_groups: int) -> Tensor:
+    """For each of the sorted ``groups``, the sum of ``scale * table[index]``. Every output is written once."""
+    if not torch.is_grad_enabled():
+        table = table.detach()  # or embedding_bag prepares for a backward pass of its own
+    return F.embedding_bag(
+        index,
+        table.contiguous(),
+        _offsets(groups, num_groups),
+        mode="sum",
+        per_sample_weights=scale.contiguous(),
+        include_last_offset=True,
+    )
+
+
+def _offsets(groups: Tensor, num_groups: int) -> Tensor:
+    return F.pad(groups.bincount(minlength=num_groups).cumsum(0), (1, 0))
+
+
+@functools.cache
+def _spend_beta_warning() -> None:
+    """Torch calls its first CSR tensor a beta feature. Ours are internal, so users should not be told."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.zeros(1, 1, device="cpu").to_sparse_csr()

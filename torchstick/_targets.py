@@ -1,0 +1,119 @@
+"""Targets, and the one conversion of a target into the mass that goes left and right at each stick."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
+
+import torch
+from torch import Tensor
+
+from ._checks import Data, as_labels, as_tensor, check_choice, check_masses
+from ._tree.scans import branch_sum
+from ._tree.structure import StickTree
+
+
+@dataclass(frozen=True)
+class Targets:
+    """N rows of checked targets, with the options of ``F.cross_entropy``."""
+
+    values: Tensor  # (N,) labels with the ignored ones set to 0, or (N, K) probabilities or counts
+    counted: Tensor  # (N,) False for an ignored row
+    class_weight: Tensor | None  # (K,)
+    smoothing: float
+    reduction: str
+    shape: tuple[int, ...]  # of the unreduced loss
+
+    @property
+    def is_labels(self) -> bool:
+        return self.values.ndim == 1
+
+    @property
+    def is_one_path(self) -> bool:
+        """Whether each row's mass follows a single path."""
+        return self.is_labels and self.smoothing == 0
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.values.requires_grad or (self.class_weight is not None and self.class_weight.requires_grad)
+
+    def __getitem__(self, rows: slice | Tensor) -> Targets:
+        return replace(self, values=self.values[rows], counted=self.counted[rows])
+
+    def row_weight(self, dtype: torch.dtype) -> Tensor:
+        """``(N,)``, what each row adds to the denominator of the mean."""
+        weight = self.counted.to(dtype)
+        if self.is_labels and self.class_weight is not None:
+            return weight * self.class_weight[self.values].to(dtype)
+        return weight
+
+    def branch_mass(self, tree: StickTree, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """How much of each row goes left and right at each stick: two ``(N, K-1)`` tensors."""
+        uniform = self.smoothing / tree.num_classes
+        if not self.is_labels:
+            shares = self.values.to(dtype)
+            if self.smoothing:
+                shares = (1 - self.smoothing) * shares + uniform * shares.sum(1, keepdim=True)
+            return branch_sum(tree, self._weighted(shares))
+        position = tree._position[self.values, None]
+        past_start, past_split, past_stop = ((position >= edge).to(dtype) for edge in tree.spans.unbind(1))
+        mass = (1 - self.smoothing) * self.row_weight(dtype)[:, None]
+        left, right = mass * (past_start - past_split), mass * (past_split - past_stop)
+        if not self.smoothing:
+            return left, right
+        counted = self.counted.to(dtype)[:, None]
+        spread = branch_sum(tree, self._weighted(mass.new_full((tree.num_classes,), uniform)))
+        return left + counted * spread[0], right + counted * spread[1]
+
+    def reduce(self, losses: Tensor) -> Tensor:
+        """Apply the reduction to the ``(N,)`` losses, or to their sum unless it is ``"none"``."""
+        if self.reduction == "none":
+            return losses.reshape(self.shape)
+        if self.reduction == "sum":
+            return losses.sum()
+        total = self.row_weight(losses.dtype).sum()
+        # The mean of nothing is NaN, as in torch. Dividing by zero would also spoil the gradients.
+        return torch.where(total == 0, torch.nan, losses.sum() / total.where(total != 0, 1))
+
+    def _weighted(self, shares: Tensor) -> Tensor:
+        return shares if self.class_weight is None else shares * self.class_weight.to(shares.dtype)
+
+
+def read_targets(
+    target: Data,
+    rows: tuple[int, ...],
+    tree: StickTree,
+    weight: Data | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    class_axis: int = -1,
+) -> Targets:
+    """Check a loss's arguments. ``rows`` is the shape of the log-odds without their stick axis."""
+    check_choice("reduction", reduction, ("none", "mean", "sum"))
+    if not isinstance(label_smoothing, Real) or not 0 <= float(label_smoothing) <= 1:
+        raise ValueError(f"label_smoothing must be a number in [0, 1], got {label_smoothing!r}")
+    if not isinstance(ignore_index, Integral):
+        raise TypeError(f"ignore_index must be an integer, got {ignore_index!r}")
+    num_classes = tree.num_classes
+    if weight is not None:
+        weight = as_tensor("weight", weight, tree.device)
+        if weight.shape != (num_classes,):
+            raise ValueError(f"weight must have length {num_classes}, got shape {tuple(weight.shape)}")
+        check_masses("weight", weight)
+
+    target = as_tensor("target", target, tree.device)
+    axis = class_axis % (len(rows) + 1)
+    dense_shape = (*rows[:axis], num_classes, *rows[axis:])
+    if target.shape == rows:
+        values, counted = as_labels("target", target, num_classes, ignore_index)
+    elif target.shape == dense_shape:
+        values = target.movedim(axis, -1).reshape(-1, num_classes)
+        counted = torch.ones_like(values[:, 0], dtype=torch.bool)
+        check_masses("target", values)
+    else:
+        raise ValueError(
+            f"target must have shape {tuple(rows)} for labels or {dense_shape} for probabilities, "
+            f"got {tuple(target.shape)}"
+        )
+    return Targets(values, counted, weight, float(label_smoothing), reduction, tuple(rows))

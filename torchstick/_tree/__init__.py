@@ -1,0 +1,1 @@
+"""Trees of sticks: their structure, their builders, and sums and searches over them."""

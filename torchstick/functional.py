@@ -1,0 +1,167 @@
+"""Stick breaking as plain mathematics: no parameters and no hidden offsets.
+
+``tree=None`` always means the chain ``0..K-1``. Half-precision inputs are computed and returned in float32.
+"""
+
+import torch
+from torch import Tensor
+
+from ._checks import Data, as_features, as_floats, as_tensor
+from ._kernels import fused_loss
+from ._likelihood import log_probabilities, row_losses
+from ._runtime import widen
+from ._sticks import Sticks
+from ._targets import read_targets
+from ._tree.scans import LOG_ZERO, branch_logsumexp
+from ._tree.structure import StickTree, resolve_tree
+
+__all__ = [
+    "linear_stick_cross_entropy",
+    "log_stick_breaking",
+    "stick_breaking",
+    "stick_cross_entropy",
+    "stick_logits",
+]
+
+
+def log_stick_breaking(logits: Tensor, dim: int = -1, *, tree: StickTree | None = None) -> Tensor:
+    """Turn K-1 log-odds into K log-probabilities.
+
+    A class's log-probability is the sum along its path of log σ(ν_i) for each turn to the left and
+    log σ(-ν_i) for each turn to the right. On the chain, log p_k = log σ(ν_k) + Σ_{j<k} log σ(-ν_j),
+    and the last class takes what is left. Zeros are therefore not uniform.
+
+    Args:
+        logits: The log-odds, K-1 of them along ``dim``. They may be infinite.
+        dim: The axis of the sticks, and of the classes in the result.
+        tree: The tree of sticks.
+
+    Example:
+        >>> log_stick_breaking(torch.tensor([40.0, 0.0])).round(decimals=3)
+        tensor([ -0.0000, -40.6930, -40.6930])
+    """
+    logits, tree = _read_last_axis("logits", logits, dim, tree, missing=1)
+    return log_probabilities(tree, logits).movedim(-1, dim)
+
+
+def stick_breaking(logits: Tensor, dim: int = -1, *, tree: StickTree | None = None) -> Tensor:
+    """Turn K-1 log-odds into K probabilities: the exponential of :func:`log_stick_breaking`.
+
+    Example:
+        >>> stick_breaking(torch.zeros(2))
+        tensor([0.5000, 0.2500, 0.2500])
+    """
+    return log_stick_breaking(logits, dim, tree=tree).exp()
+
+
+def stick_logits(log_probs: Tensor, dim: int = -1, *, tree: StickTree | None = None) -> Tensor:
+    """Turn K log-probabilities into K-1 log-odds: the inverse of :func:`log_stick_breaking`.
+
+    ν_i = logsumexp(left of stick i) - logsumexp(right of stick i), so the input need not be
+    normalised. A stick with no mass on one side gets ±inf, and one with no mass at all gets 0.
+
+    Example:
+        >>> stick_logits(torch.tensor([1.0, 0.0, 0.0]).log())
+        tensor([inf, 0.])
+    """
+    log_probs, tree = _read_last_axis("log_probs", log_probs, dim, tree, missing=0)
+    left, right = branch_logsumexp(tree, log_probs)
+    no_left, no_right = left <= LOG_ZERO, right <= LOG_ZERO
+    logits = (left - right).masked_fill(no_left, -torch.inf).masked_fill(no_right, torch.inf)
+    return logits.masked_fill(no_left & no_right, 0).movedim(-1, dim)
+
+
+def stick_cross_entropy(
+    logits: Tensor,
+    target: Data,
+    weight: Data | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    tree: StickTree | None = None,
+) -> Tensor:
+    """``F.cross_entropy`` of the class probabilities that these log-odds give.
+
+    If l_i of a target goes left at stick i and r_i goes right, its loss is
+    Σ_i l_i softplus(-ν_i) + r_i softplus(ν_i). A class with no target mass may have probability zero.
+
+    Args:
+        logits: ``(K-1,)``, ``(N, K-1)`` or ``(N, K-1, d1, ...)``. The sticks are on axis 1, as in torch.
+        target: Integer labels, shaped as ``logits`` without the stick axis; or non-negative
+            probabilities or counts, shaped as ``logits`` with K on that axis.
+        weight: ``(K,)``, non-negative class weights.
+        ignore_index: Rows with this label add nothing to the loss, nor to the mean's denominator.
+        reduction: ``"none"``, ``"mean"`` or ``"sum"``. The mean of no rows is NaN, with zero gradients.
+        label_smoothing: The share of each target that is spread evenly over the classes.
+        tree: The tree of sticks.
+
+    Example:
+        >>> stick_cross_entropy(torch.zeros(2, 2), torch.tensor([0, 2]), torch.tensor([1.0, 2.0, 5.0]))
+        tensor(1.2708)
+    """
+    logits = as_tensor("logits", logits)
+    axis = 1 if logits.ndim > 1 else 0
+    logits, tree = _read_last_axis("logits", logits, axis, tree, missing=1)
+    targets = read_targets(target, logits.shape[:-1], tree, weight, ignore_index, reduction, label_smoothing, axis)
+    logits = logits.reshape(targets.counted.shape[0], tree.num_sticks)
+    return targets.reduce(row_losses(tree, logits, targets))
+
+
+def linear_stick_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Data,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Data | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    tree: StickTree | None = None,
+    sparse: bool = False,
+) -> Tensor:
+    """:func:`stick_cross_entropy` of ``F.linear(input, linear_weight, linear_bias)``, fused.
+
+    With labels on a shallow tree a row costs O(depth D). Smoothing and soft targets reach every stick
+    and cost O(K D). Either way, the log-odds of all rows are never held at once for large K.
+
+    Args:
+        input: ``(*, D)`` features, which are cast to the dtype of the computation.
+        linear_weight: ``(K-1, D)``.
+        target: ``(*)`` integer labels, or ``(*, K)`` probabilities or counts.
+        linear_bias: ``(K-1,)``.
+        sparse: Give ``linear_weight`` and ``linear_bias`` sparse gradients. Needs labels, and no smoothing.
+
+    The other arguments are those of :func:`stick_cross_entropy`.
+
+    Example:
+        >>> tree = StickTree.balanced(1024)
+        >>> linear_stick_cross_entropy(torch.ones(3, 8), torch.zeros(1023, 8), torch.arange(3), tree=tree).exp().round()
+        tensor(1024.)
+    """
+    linear_weight = as_floats("linear_weight", linear_weight)
+    shape = tuple(linear_weight.shape)
+    if len(shape) != 2 or shape[1] == 0:
+        raise ValueError(f"linear_weight must have shape (K-1, D) with D > 0, got {shape}")
+    if linear_bias is not None:
+        linear_bias = as_floats("linear_bias", linear_bias, linear_weight.device)
+        if linear_bias.shape != shape[:1]:
+            raise ValueError(f"linear_bias must have shape {shape[:1]}, got {tuple(linear_bias.shape)}")
+    input = as_features("input", input, linear_weight)
+    tree = resolve_tree(tree, shape[0] + 1, input.device, "linear_weight", shape)
+    targets = read_targets(target, input.shape[:-1], tree, weight, ignore_index, reduction, label_smoothing)
+    return fused_loss(input, Sticks(tree, linear_weight, linear_bias), targets, sparse)
+
+
+def _read_last_axis(
+    name: str, values: Data, dim: int, tree: StickTree | None, missing: int
+) -> tuple[Tensor, StickTree]:
+    """``values`` with ``dim`` last, and their tree. That axis is ``missing`` short of the number of classes."""
+    values = as_floats(name, values)
+    shape = tuple(values.shape)
+    if not -len(shape) <= dim < len(shape):
+        raise ValueError(f"dim={dim} is not an axis of {name} of shape {shape}")
+    if shape[dim] + missing == 0:
+        raise ValueError(f"{name} must have at least one class on dim={dim}, got shape {shape}")
+    return widen(values).movedim(dim, -1), resolve_tree(tree, shape[dim] + missing, values.device, name, shape)

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime import row_blocks
 from .._sticks import Sticks
 from .._targets import Targets
 from .._tree.structure import StickTree
-from . import reference, tiles
+from . import reference
+from .tiles import AnyTargets, ChainLabels, CoupledChain
 
 # Scores per matrix product, and per tile of the elementwise work, which should stay in cache.
 BLOCK_VALUES = 2**23
@@ -22,9 +22,13 @@ TILE_VALUES = 2**18
 
 
 def losses(input: Tensor, sticks: Sticks, targets: Targets) -> Tensor:
-    """The ``(N,)`` losses for the reduction ``"none"``, and otherwise their sum."""
+    """The ``(N,)`` losses for the reduction ``"none"``, and otherwise possibly their sum."""
     operands = (input.to(sticks.dtype), sticks.weight.to(sticks.dtype), sticks.intercepts(), sticks.strength)
-    return _Streamed.apply(*operands, sticks.tree, targets, torch.is_grad_enabled())
+    result = _Streamed.apply(*operands, sticks.tree, targets, torch.is_grad_enabled())
+    if result.isfinite().all():
+        return result
+    del result  # with the gradients that it holds
+    return reference.losses(input, sticks, targets)
 
 
 class _Streamed(torch.autograd.Function):
@@ -60,44 +64,53 @@ def _sweep(
     input, weight, bias, strength = operands
     grads = [torch.zeros_like(operand) if want else None for operand, want in zip(operands, wanted, strict=True)]
     grad_input, grad_weight, grad_bias, grad_strength = grads
-    losses = input.new_zeros(len(input))
-    counted, reach = _rows_by_reach(tree, targets)
-    # Fewer rows than a quarter of the features would leave the products waiting for the weight to load.
-    block_rows = max(BLOCK_VALUES // len(weight), weight.shape[1] // 4, 1)
-    if strength is None and tree.is_chain and targets.is_one_path:
-        block_rows = min(block_rows, max(len(counted) // 8, TILE_VALUES // len(weight), 128))
-    scratch = input.new_empty(min(block_rows, len(counted)) * len(weight))
+    skips = tree.is_chain and targets.is_one_path
+    likelihood = ChainLabels(tree, targets, input.dtype) if skips else AnyTargets(tree, targets)
+    coupled = None if strength is None else CoupledChain(tree, strength, likelihood)
+    rows, scale = likelihood.rows, likelihood.row_weight
+    if upstream is not None:
+        scale = upstream[rows] if scale is None else upstream[rows] * scale
+    losses = input.new_empty(len(rows))
+    block_rows = _block_rows(len(rows), weight, narrows=skips and coupled is None)
+    scratch = input.new_empty(min(block_rows, len(rows)) * len(weight))
 
-    for block in row_blocks(len(counted), block_rows) if len(counted) else []:
-        rows, features = counted[block], input.index_select(0, counted[block])
-        width = int(reach[block][-1]) if strength is None else len(weight)
-        scores = torch.mm(features, weight[:width].T, out=scratch[: len(rows) * width].view(-1, width))
-        for tile in row_blocks(len(rows), TILE_VALUES // width):
-            tile_rows = rows[tile]
-            losses[tile_rows] = tiles.loss_and_gradient_(
-                scores[tile].add_(bias[:width]),
-                strength,
-                tree,
-                targets[tile_rows],
-                None if upstream is None else upstream[tile_rows, None],
-                grad_strength,
-            )
+    for block in _cut(slice(0, len(rows)), block_rows):
+        features = input.index_select(0, rows[block])
+        width = len(weight) if coupled else likelihood.reach(block)
+        scores = torch.mm(features, weight[:width].T, out=scratch[: len(features) * width].view(-1, width))
+        for tile in _cut(block, max(TILE_VALUES // width, 2)):
+            part = scores[tile.start - block.start : tile.stop - block.start].add_(bias[:width])
+            if coupled is None:
+                losses[tile] = likelihood.differentiate_(part, tile)
+            else:
+                losses[tile], by_row = coupled.differentiate_(part, tile)
+                if grad_strength is not None:
+                    grad_strength[: by_row.shape[1]] -= by_row.sum(0) if scale is None else scale[tile] @ by_row
+            if scale is not None:
+                part.mul_(scale[tile, None])
             if grad_bias is not None:
-                grad_bias[:width] += scores[tile].sum(0)
-        if grad_input is not None:
-            grad_input.index_copy_(0, rows, scores @ weight[:width])
+                grad_bias[:width] += part.sum(0)
         if grad_weight is not None:
             grad_weight[:width].addmm_(scores.T, features)
-    return losses, grads
+        if grad_input is not None:
+            grad_input.index_copy_(0, rows[block], torch.mm(scores, weight[:width], out=features))
+    if likelihood.row_weight is not None:
+        losses *= likelihood.row_weight
+    return input.new_zeros(len(input)).index_copy_(0, rows, losses), grads
 
 
-def _rows_by_reach(tree: StickTree, targets: Targets) -> tuple[Tensor, Tensor]:
-    """The rows that count, sorted by how many sticks they need, and those numbers."""
-    counted = targets.counted.nonzero()[:, 0]
-    if not (tree.is_chain and targets.is_one_path):
-        return counted, torch.full_like(counted, tree.num_sticks)
-    reach, by_reach = (tree._position[targets.values[counted]] + 1).clamp(max=tree.num_sticks).sort(stable=True)
-    return counted[by_reach], reach
+def _block_rows(rows: int, weight: Tensor, narrows: bool) -> int:
+    # With fewer rows than a quarter of the features, a product would wait for the weight to load.
+    most = max(BLOCK_VALUES // weight.shape[0], weight.shape[1] // 4, 1)
+    # Eight blocks that each stop at their last label do 9/16 of the work of one.
+    return min(most, max(rows // 8, TILE_VALUES // weight.shape[0], 128)) if narrows else most
+
+
+def _cut(rows: slice, size: int) -> list[slice]:
+    """Nearly equal parts of at most ``size`` rows."""
+    count = rows.stop - rows.start
+    parts = -(-count // size)
+    return [slice(rows.start + count * i // parts, rows.start + count * (i + 1) // parts) for i in range(parts)]
 
 
 @torch.autocast("cpu", enabled=False)

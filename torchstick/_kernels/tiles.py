@@ -1,4 +1,8 @@
-"""The loss and its gradient for one cache-sized tile of scores, derived by hand and mostly in place."""
+"""The loss and its gradient for a cache-sized tile of rows, derived by hand and computed in place.
+
+These formulas trade range for speed. A row that overflows or underflows gets a loss that is not
+finite, which tells the caller to use the reference instead.
+"""
 
 import math
 
@@ -6,131 +10,113 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._likelihood import row_losses, softplus
-from .._sticks import couple
+from .._likelihood import softplus
 from .._targets import Targets
-from .._tree.scans import take
+from .._tree.scans import log_branch_sizes, take
 from .._tree.structure import StickTree
 
-
-def loss_and_gradient_(
-    scores: Tensor,
-    strength: Tensor | None,
-    tree: StickTree,
-    targets: Targets,
-    upstream: Tensor | None,
-    grad_strength: Tensor | None,
-) -> Tensor:
-    """Return the row losses, overwrite ``scores`` with their gradient, and add to ``grad_strength``.
-
-    The fast formulas assume finite scores and no underflow. A tile that breaks either goes through autograd.
-    """
-    if strength is None:
-        losses, grad = _binomial(scores, tree, targets, upstream)
-        if losses.isfinite().all():
-            scores[:, : grad.shape[1]] = grad
-            scores[:, grad.shape[1] :] = 0
-            return losses
-    elif (losses := _coupled_chain_(scores, strength, tree, targets, upstream, grad_strength)) is not None:
-        return losses
-    return _by_autograd_(scores, strength, tree, targets, upstream, grad_strength)
+# Exponentials are taken in base 2, which torch vectorises well on every CPU.
+LOG2_E = 1 / math.log(2)
 
 
-def _reach(tree: StickTree, targets: Targets) -> int:
-    """How many of the first sticks the targets touch."""
-    if tree.is_chain and targets.is_one_path:
-        return min(int(tree._position[targets.values].max()) + 1, tree.num_sticks)
-    return tree.num_sticks
+class AnyTargets:
+    """Any targets on any tree. Every row needs every stick."""
 
+    def __init__(self, tree: StickTree, targets: Targets) -> None:
+        self.tree, self.targets = tree, targets
+        self.rows = targets.counted.nonzero()[:, 0]  # in the order in which tiles take them
+        self.row_weight: Tensor | None = None  # what differentiate_ leaves to its caller
 
-def _binomial(logits: Tensor, tree: StickTree, targets: Targets, upstream: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Row losses, and their gradient for the sticks that the targets touch."""
-    if tree.is_chain and targets.is_one_path:
-        losses, grad = _labelled_chain(logits[:, : _reach(tree, targets)], tree._position[targets.values, None])
-        if targets.class_weight is not None:
-            weight = targets.row_weight(logits.dtype)
-            losses, grad = losses * weight, grad.mul_(weight[:, None])
-    else:
-        left, right = targets.branch_mass(tree, logits.dtype)
-        shared = softplus(logits.abs().neg_())  # softplus(±ν) = relu(±ν) + softplus(-|ν|)
+    def reach(self, tile: slice) -> int:
+        """How many of the first sticks these rows need."""
+        return self.tree.num_sticks
+
+    def differentiate_(self, logits: Tensor, tile: slice) -> Tensor:
+        """Return the row losses, and overwrite ``logits`` with their gradient."""
+        left, right = self.targets[self.rows[tile]].branch_mass(self.tree, logits.dtype)
         reached = left + right
-        losses = shared.mul_(reached).addcmul_(right, logits.relu()).addcmul_(left, logits.neg().relu_()).sum(1)
-        grad = logits.sigmoid().mul_(reached).sub_(left)
-    return losses, grad if upstream is None else grad.mul_(upstream)
+        shared = softplus(logits.abs().neg_()).mul_(reached)  # softplus(±ν) = relu(±ν) + softplus(-|ν|)
+        losses = shared.addcmul_(right, logits.relu()).addcmul_(left, logits.neg().relu_()).sum(1)
+        logits.sigmoid_().mul_(reached).sub_(left)
+        return losses
 
 
-def _labelled_chain(logits: Tensor, position: Tensor) -> tuple[Tensor, Tensor]:
-    """A label goes right at every stick before its position and left there; later sticks cost nothing."""
-    width = logits.shape[1]
-    # Each row of this mask is a window on one vector, which is far cheaper than a comparison per element.
-    windows = F.pad(logits.new_zeros(width + 1), (0, width), value=-math.inf).unfold(0, width, 1)
-    signed = windows.index_select(0, width - position[:, 0]).add_(logits)
-    last, turn = position.clamp(max=width - 1), torch.where(position < width, -1, 1)
-    signed.scatter_(1, last, signed.gather(1, last) * turn)
-    losses, grad = softplus(signed).sum(1), signed.sigmoid_()
-    return losses, grad.scatter_(1, last, grad.gather(1, last) * turn)
+class ChainLabels:
+    """Labels on a chain, which go right at every stick before their own and need none after it.
 
-
-def _coupled_chain_(
-    scores: Tensor,
-    strength: Tensor,
-    tree: StickTree,
-    targets: Targets,
-    upstream: Tensor | None,
-    grad_strength: Tensor | None,
-) -> Tensor | None:
-    """``couple`` on a chain by a shifted cumulative sum. Returns None, and changes nothing, if that is unsafe.
-
-    With e = exp(η - max η) and T_k = Σ_{j>k} e_j, the log-odds' gradient g gives the scores
-    g_j - e_j Σ_{k<j} c_k g_k / T_k. Past the last stick touched, only the total of e matters.
+    Rows are sorted by label, so that a tile stops at its last one. The interface is :class:`AnyTargets`'s.
     """
-    width = _reach(tree, targets)
-    strength = strength[:width]
-    size = torch.arange(tree.num_sticks, tree.num_sticks - width, -1, dtype=scores.dtype, device="cpu")
-    in_order = bool((tree.order.diff() == 1).all())
-    ordered = scores if in_order else take(scores, tree.order)
-    peak = ordered.amax(1, keepdim=True)
-    shares = (ordered - peak).mul_(1 / math.log(2)).exp2_()  # exp2 is vectorised on every CPU
-    later = shares[:, 1 : width + 1].flip(1)
-    later[:, 0] += shares[:, width + 1 :].sum(1)
-    if not later[:, 0].min() > torch.finfo(scores.dtype).tiny * 1e10:
-        return None
-    later = later.cumsum_(1).flip(1)
-    log_mean = (later / size).log_().add_(peak)
-    logits = (ordered[:, :width] - size.log()).addcmul_(log_mean, strength, value=-1)
-    losses, grad = _binomial(logits, tree, targets, upstream)
-    pull = torch.div(grad, later, out=later).mul_(-strength).cumsum_(1)
-    if not (losses + pull[:, -1]).isfinite().all():
-        return None
-    if grad_strength is not None:
-        grad_strength[:width] -= log_mean.mul_(grad).sum(0)
-    ordered[:, 0] = 0
-    torch.mul(shares[:, 1 : width + 1], pull, out=ordered[:, 1 : width + 1])
-    torch.mul(shares[:, width + 1 :], pull[:, -1:], out=ordered[:, width + 1 :])
-    ordered[:, :width] += grad
-    if not in_order:
-        scores.copy_(take(ordered, tree._position))
-    return losses
+
+    def __init__(self, tree: StickTree, targets: Targets, dtype: torch.dtype) -> None:
+        counted = targets.counted.nonzero()[:, 0]
+        position, by_position = tree._position[targets.values[counted]].sort(stable=True)
+        self.rows = counted[by_position]
+        self.row_weight = None if targets.class_weight is None else targets.row_weight(dtype)[self.rows]
+        self.last = position.clamp(max=tree.num_sticks - 1)[:, None]
+        self.sign = torch.where(position < tree.num_sticks, -1, 1).to(dtype)[:, None]
+        # Every row's mask is a window on this vector, which is cheaper than a comparison for each element.
+        self.step = torch.full((2 * tree.num_sticks,), math.inf, dtype=dtype, device="cpu")
+        self.step[tree.num_sticks :] = -math.inf
+
+    def reach(self, tile: slice) -> int:
+        return int(self.last[tile][-1]) + 1
+
+    def differentiate_(self, logits: Tensor, tile: slice) -> Tensor:
+        last, sign = self.last[tile], self.sign[tile]
+        first = int(last[0])
+        ragged = logits[:, first:]
+        windows = self.step.unfold(0, ragged.shape[1], 1)
+        ragged.clamp_(max=windows.index_select(0, len(self.step) // 2 - 1 + first - last[:, 0]))
+        logits.scatter_(1, last, logits.gather(1, last).mul_(sign))
+        odds = (logits * LOG2_E).exp2_()
+        torch.div(odds, torch.add(odds, 1, out=logits), out=logits)
+        logits.scatter_(1, last, logits.gather(1, last).mul_(sign))
+        return _sum_log1p_(odds)
 
 
-def _by_autograd_(
-    scores: Tensor,
-    strength: Tensor | None,
-    tree: StickTree,
-    targets: Targets,
-    upstream: Tensor | None,
-    grad_strength: Tensor | None,
-) -> Tensor:
-    def forward(scores: Tensor, strength: Tensor | None = None) -> Tensor:
-        if strength is None:
-            return row_losses(tree, F.pad(scores, (0, tree.num_sticks - scores.shape[1])), targets)
-        return row_losses(tree, couple(tree, scores, strength), targets)
+class CoupledChain:
+    """``couple`` on a chain, by a shifted cumulative sum.
 
-    with torch.inference_mode(False), torch.enable_grad():
-        leaves = [leaf.detach().clone().requires_grad_() for leaf in (scores, strength) if leaf is not None]
-        losses = forward(*leaves)
-        grads = torch.autograd.grad(losses, leaves, torch.ones_like(losses) if upstream is None else upstream[:, 0])
-    scores.copy_(grads[0])
-    if grad_strength is not None:
-        grad_strength += grads[1]
-    return losses.detach()
+    With e = exp(η - max η) and T_k = Σ_{j>k} e_j, a gradient g of the log-odds gives the scores
+    g_j - e_j Σ_{k<j} c_k g_k / T_k. Past the last stick that a tile needs, only the total of e matters.
+    """
+
+    def __init__(self, tree: StickTree, strength: Tensor, likelihood: AnyTargets | ChainLabels) -> None:
+        self.tree, self.likelihood = tree, likelihood
+        self.in_order = bool((tree.order.diff() == 1).all())
+        self.minus_strength = -strength
+        _, self.log_size = log_branch_sizes(tree, strength.dtype)
+        self.smallest_sum = torch.finfo(strength.dtype).tiny * 1e10
+
+    def differentiate_(self, scores: Tensor, tile: slice) -> tuple[Tensor, Tensor]:
+        """Return the row losses and minus their gradients for the first strengths; overwrite ``scores``."""
+        width = self.likelihood.reach(tile)
+        minus_strength, log_size = self.minus_strength[:width], self.log_size[:width]
+        ordered = scores if self.in_order else take(scores, self.tree.order)
+        peak = ordered.amax(1, keepdim=True)
+        shares = torch.add(peak * -LOG2_E, ordered, alpha=LOG2_E).exp2_()
+        near, far = shares[:, 1 : width + 1], shares[:, width + 1 :]
+        later = near.flip(1)
+        F.threshold_(later[:, 0].add_(far.sum(1)), self.smallest_sum, math.nan)
+        later = later.cumsum_(1).flip(1)
+        log_mean = later.log().add_(peak).sub_(log_size)
+        grad = (ordered[:, :width] - log_size).addcmul_(log_mean, minus_strength)  # the log-odds, at first
+        losses = self.likelihood.differentiate_(grad, tile)
+
+        pull = torch.div(grad, later, out=later).mul_(minus_strength).cumsum_(1)
+        ordered[:, 0] = grad[:, 0]
+        torch.addcmul(grad[:, 1:], near[:, :-1], pull[:, :-1], out=ordered[:, 1:width])
+        torch.mul(shares[:, width:], pull[:, -1:], out=ordered[:, width:])
+        if not self.in_order:
+            scores.copy_(take(ordered, self.tree._position))
+        return losses.add_(pull[:, -1] * 0), log_mean.mul_(grad)  # 0 * inf marks an overflow of the gradient
+
+
+def _sum_log1p_(odds: Tensor) -> Tensor:
+    """Σ log(1 + t) over each row, with a quarter of the logarithms: (1 + a)(1 + b) = 1 + (a + ab + b)."""
+    for _ in range(2):
+        half = odds.shape[1] // 2
+        a, b = odds[:, :half], odds[:, odds.shape[1] - half :]
+        a.addcmul_(a, b).add_(b)
+        odds = odds[:, : odds.shape[1] - half]
+    return odds.log1p().sum(1)

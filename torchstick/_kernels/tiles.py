@@ -55,7 +55,7 @@ class ChainLabels:
         self.last = position.clamp(max=tree.num_sticks - 1)[:, None]
         self.sign = torch.where(position < tree.num_sticks, -1, 1).to(dtype)[:, None]
         # Every row's mask is a window on this vector, which is cheaper than a comparison for each element.
-        self.step = torch.full((2 * tree.num_sticks,), math.inf, dtype=dtype, device="cpu")
+        self.step = torch.zeros(2 * tree.num_sticks, dtype=dtype, device="cpu")
         self.step[tree.num_sticks :] = -math.inf
 
     def reach(self, tile: slice) -> int:
@@ -66,7 +66,7 @@ class ChainLabels:
         first = int(last[0])
         ragged = logits[:, first:]
         windows = self.step.unfold(0, ragged.shape[1], 1)
-        ragged.clamp_(max=windows.index_select(0, len(self.step) // 2 - 1 + first - last[:, 0]))
+        ragged.add_(windows.index_select(0, len(self.step) // 2 - 1 + first - last[:, 0]))
         logits.scatter_(1, last, logits.gather(1, last).mul_(sign))
         odds = (logits * LOG2_E).exp2_()
         torch.div(odds, torch.add(odds, 1, out=logits), out=logits)
@@ -100,16 +100,16 @@ class CoupledChain:
         F.threshold_(later[:, 0].add_(far.sum(1)), self.smallest_sum, math.nan)
         later = later.cumsum_(1).flip(1)
         log_mean = later.log().add_(peak).sub_(log_size)
-        grad = (ordered[:, :width] - log_size).addcmul_(log_mean, minus_strength)  # the log-odds, at first
+        grad = ordered[:, :width].sub_(log_size).addcmul_(log_mean, minus_strength)  # the log-odds, at first
         losses = self.likelihood.differentiate_(grad, tile)
 
         pull = torch.div(grad, later, out=later).mul_(minus_strength).cumsum_(1)
-        ordered[:, 0] = grad[:, 0]
-        torch.addcmul(grad[:, 1:], near[:, :-1], pull[:, :-1], out=ordered[:, 1:width])
+        log_mean.mul_(grad)
+        grad[:, 1:].addcmul_(near[:, :-1], pull[:, :-1])
         torch.mul(shares[:, width:], pull[:, -1:], out=ordered[:, width:])
         if not self.in_order:
             scores.copy_(take(ordered, self.tree._position))
-        return losses.add_(pull[:, -1] * 0), log_mean.mul_(grad)  # 0 * inf marks an overflow of the gradient
+        return losses.add_(pull[:, -1] * 0), log_mean  # 0 * inf marks an overflow of the gradient
 
 
 def _sum_log1p_(odds: Tensor) -> Tensor:

@@ -1,0 +1,68 @@
+"""The benchmarks' data sets, prepared as docs/benchmarks.md describes."""
+
+import gzip
+import re
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Split(NamedTuple):
+    x: Tensor
+    y: Tensor
+
+    def rows(self, index: Tensor | slice) -> "Split":
+        return Split(self.x[index], self.y[index])
+
+
+def letter(folder: Path) -> tuple[Split, Split]:
+    table = np.loadtxt(folder / "letter.csv", dtype=str, delimiter=",", skiprows=1)
+    x = torch.from_numpy(table[:, :-1].astype(np.float32))
+    y = torch.from_numpy(np.unique(table[:, -1], return_inverse=True)[1])
+    train, test = slice(len(x) * 4 // 5), slice(len(x) * 4 // 5, None)
+    data = Split((x - x[train].mean(0)) / x[train].std(0), y)
+    return data.rows(train), data.rows(test)
+
+
+def clinc150(folder: Path, *splits: str) -> list[Split]:
+    """Any of the splits train, val, test and oos_test."""
+    with np.load(folder / "clinc150_minilm.npz") as file:
+        x = torch.from_numpy(file["features"]).float()
+        data = Split(x * x.shape[1] ** 0.5, torch.from_numpy(file["labels"]).long())
+        return [data.rows(torch.from_numpy(file["split"] == split)) for split in splits]
+
+
+def fashion_mnist(folder: Path) -> tuple[Split, Split]:
+    def read(name: str, header: int) -> Tensor:
+        return torch.tensor(np.frombuffer(gzip.decompress((folder / name).read_bytes()), np.uint8, offset=header))
+
+    train, test = (
+        Split(
+            read(f"{part}-images-idx3-ubyte.gz", 16).view(-1, 1, 28, 28) / 255,
+            read(f"{part}-labels-idx1-ubyte.gz", 8).long(),
+        )
+        for part in ("train", "t10k")
+    )
+    mean, std = train.x.mean(), train.x.std()
+    return Split((train.x - mean) / std, train.y), Split((test.x - mean) / std, test.y)
+
+
+def austen(folder: Path, validate: bool = False) -> tuple[Split, Split, int]:
+    """Three words and the next, numbered from the most frequent; and the size of the vocabulary.
+
+    With ``validate``, the second split is carved from the training rows and the test rows are left out.
+    """
+    text = gzip.decompress((folder / "austen.txt.gz").read_bytes()).decode()
+    words = re.findall(r"[a-z]+(?:'[a-z]+)?|[.,;!?]", text.lower())
+    counts = Counter(words)
+    words = [word if counts[word] > 1 else "<unknown>" for word in words]
+    number = {word: rank for rank, (word, _) in enumerate(Counter(words).most_common())}
+    windows = torch.tensor([number[word] for word in words]).unfold(0, 4, 1)
+    data = Split(windows[:, :3], windows[:, 3])
+    block = torch.arange(len(windows)) // 500 % 20
+    held_out = block == (9 if validate else 19)
+    return data.rows(~held_out & (block != 19)), data.rows(held_out), len(number)

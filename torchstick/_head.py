@@ -136,15 +136,14 @@ class StickBreakingHead(TreeModule):
     def init_bias(self, counts: Data) -> StickBreakingHead:
         """Set the biases of a fresh head so that zero features give the frequencies of these class ``counts``.
 
-        A class with a count of zero gets half the smallest other count. Returns the head.
+        A class with a count of zero gets 1/2, or half the smallest other count if that is less. Returns the head.
         """
         if self.bias is None:
             raise ValueError("init_bias needs a head with bias=True, got bias=False")
         counts = as_class_counts("counts", counts)
         if len(counts) != self.num_classes:
             raise ValueError(f"counts must have length {self.num_classes}, got {len(counts)}")
-        seen = counts[counts > 0]
-        scores = counts.clamp(min=float(seen.min()) / 2 if len(seen) else 1).log()
+        scores = counts.clamp(min=counts.where(counts > 0, 1).min().clamp(max=1) / 2).log()
         if self.sticks == "coupled":
             self.bias.copy_(scores - scores.mean())
         else:
@@ -195,6 +194,7 @@ class StickBreakingHead(TreeModule):
         if check_size("k", k) > self.num_classes:
             raise ValueError(f"k must be at most num_classes={self.num_classes}, got {k}")
         x, sticks = self._bind(x)
+        check_values("x", x, x.isfinite(), "finite")
         values, classes = top_classes(sticks, x.reshape(-1, self.in_features), k)
         return torch.return_types.topk((values.view(*x.shape[:-1], k), classes.view(*x.shape[:-1], k)))
 

@@ -20,7 +20,7 @@ def is_transformed() -> bool:
 
 def is_traced() -> bool:
     """Whether the call is being recorded or transformed, so that it cannot branch on values."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing() or is_transformed()
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or is_transformed()  # type: ignore[attr-defined]
 
 
 def is_eager_cpu(tensor: Tensor) -> bool:

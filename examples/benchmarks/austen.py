@@ -14,7 +14,7 @@ from training import accuracy_and_nll, features_of, train
 import torchstick as ts
 
 HIDDEN = 128
-WARM_UP_EPOCHS = 0.25
+WARM_UP_EPOCHS = 0.5
 OPTIONS = {"batch": 1024, "lr": 5e-3, "weight_decay": 0.1}
 
 

@@ -53,6 +53,4 @@ def _in_blocks(block: Callable[[Tensor, Targets], Tensor], input: Tensor, target
     def run(input: Tensor, rows: slice) -> Tensor:
         return block(input[rows], targets[rows])
 
-    return torch.cat(
-        [checkpoint(run, input, rows, use_reentrant=False, preserve_rng_state=False) for rows in blocks]
-    )
+    return torch.cat([checkpoint(run, input, rows, use_reentrant=False, preserve_rng_state=False) for rows in blocks])

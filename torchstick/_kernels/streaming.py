@@ -49,16 +49,21 @@ class _Streamed(torch.autograd.Function):
         grads, ctx.grads = ctx.grads, None  # given away, so a second backward pass sweeps again
         if torch.is_grad_enabled():
             grads = _differentiable_grads(operands, ctx.tree, ctx.targets, wanted, upstream)
-        elif grads is None:
-            _, grads = _sweep(operands, ctx.tree, ctx.targets, wanted, upstream.expand(len(operands[0])))
+        elif ctx.targets.reduction == "none":
+            _, grads = _sweep(operands, ctx.tree, ctx.targets, wanted, upstream)
         else:
+            grads = grads or _sweep(operands, ctx.tree, ctx.targets, wanted)[1]
             grads = [None if grad is None else grad.mul_(upstream) for grad in grads]
         return *grads, None, None, None
 
 
 @torch.autocast("cpu", enabled=False)
 def _sweep(
-    operands: Sequence[Any], tree: StickTree, targets: Targets, wanted: Sequence[bool], upstream: Tensor | None = None
+    operands: Sequence[Any],
+    tree: StickTree,
+    targets: Targets,
+    wanted: Sequence[bool],
+    upstream: Tensor | None = None,
 ) -> tuple[Tensor, list[Tensor | None]]:
     """Row losses, and the wanted gradients of their sum, or of their product with ``upstream``."""
     input, weight, bias, strength = operands

@@ -7,7 +7,6 @@ finite, which tells the caller to use the reference instead.
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .._likelihood import softplus
@@ -97,7 +96,7 @@ class CoupledChain:
         shares = torch.add(peak * -LOG2_E, ordered, alpha=LOG2_E).exp2_()
         near, far = shares[:, 1 : width + 1], shares[:, width + 1 :]
         later = near.flip(1)
-        F.threshold_(later[:, 0].add_(far.sum(1)), self.smallest_sum, math.nan)
+        torch.threshold_(later[:, 0].add_(far.sum(1)), self.smallest_sum, math.nan)
         later = later.cumsum_(1).flip(1)
         log_mean = later.log().add_(peak).sub_(log_size)
         grad = ordered[:, :width].sub_(log_size).addcmul_(log_mean, minus_strength)  # the log-odds, at first

@@ -13,7 +13,6 @@ POWER_STEPS = 4
 LLOYD_STEPS = 6
 # Each side of a split gets at least this share of its classes or of its rows, which keeps the depth logarithmic.
 SMALLEST_SHARE = 0.2
-COUNT_POWER = 1.0
 
 
 def class_means(features: Data, labels: Data, num_classes: int | None) -> tuple[Tensor, Tensor]:
@@ -42,7 +41,7 @@ def class_means(features: Data, labels: Data, num_classes: int | None) -> tuple[
 def cluster(means: Tensor, counts: Tensor) -> Layout:
     """Recursive 2-means of the class ``means``, each weighted by its count."""
     points = (means / means.abs().max().clamp(min=1e-300)).float()
-    weights = counts.clamp(min=0.1) ** COUNT_POWER
+    weights = counts.clamp(min=0.1)
     order = torch.arange(len(points), device="cpu")
 
     def choose_splits(start: Indices, stop: Indices) -> Indices:

@@ -118,7 +118,7 @@ def _ancestors(tree: StickTree) -> list[Tensor]:
     The root therefore collects too much in a sum up the tree. It is no stick's child, so that is never read.
     """
     rounds, reach = [tree._parent[: tree.num_sticks]], 2
-    while reach < tree.depth - 1:
+    while reach < tree.depth:
         rounds.append(rounds[-1][rounds[-1]])
         reach *= 2
     return rounds

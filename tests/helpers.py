@@ -1,0 +1,62 @@
+import oracle
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+import torchstick as ts
+
+every_shape = pytest.mark.parametrize("node", oracle.SHAPES.values(), ids=oracle.SHAPES)
+both_sticks = pytest.mark.parametrize("sticks", ["coupled", "linear"])
+LOSS_CASES = ["labels", "sum", "unreduced", "weighted", "smoothed", "soft", "everything", "soft everything"]
+
+
+def shapes(*names):
+    return pytest.mark.parametrize("node", [oracle.SHAPES[name] for name in names], ids=names)
+
+
+def random_head(node, sticks, features=4, dtype=torch.float64, **options):
+    """A head with every parameter away from its starting value."""
+    tree = ts.StickTree.from_nested(node)
+    head = ts.StickBreakingHead(features, tree.num_classes, tree=tree, sticks=sticks, dtype=dtype, **options)
+    with torch.no_grad():
+        for parameter in head.parameters():
+            parameter.normal_(std=0.5)
+    return head
+
+
+def loss_case(name, rows, classes, device="cpu"):
+    """A target and the options of ``F.cross_entropy``. The first and last classes are always among the labels."""
+    labels = torch.randint(classes, (rows,), device=device)
+    labels[0], labels[-1] = classes - 1, 0
+    padded = labels.index_fill(0, torch.tensor([1, 2], device=device), 255)
+    soft = torch.randn(rows, classes, dtype=torch.float64, device=device).softmax(1)
+    weight = torch.rand(classes, dtype=torch.float64, device=device) + 0.5
+    return {
+        "labels": (labels, {}),
+        "sum": (padded, {"reduction": "sum", "ignore_index": 255}),
+        "unreduced": (padded, {"reduction": "none", "ignore_index": 255, "weight": weight}),
+        "weighted": (padded, {"weight": weight, "ignore_index": 255}),
+        "smoothed": (labels, {"label_smoothing": 0.2}),
+        "soft": (soft, {}),
+        "everything": (padded, {"weight": weight, "ignore_index": 255, "label_smoothing": 0.1}),
+        "soft everything": (soft, {"weight": weight, "label_smoothing": 0.1, "reduction": "none"}),
+    }[name]
+
+
+def assert_same_function(actual, expected, sources, **tolerances):
+    """Equal values, and equal gradients under a random upstream gradient."""
+    torch.testing.assert_close(actual, expected.to(actual.dtype), **tolerances)
+    upstream = torch.randn_like(actual)
+    got, wanted = (
+        torch.autograd.grad(output, sources, upstream.to(output.dtype), materialize_grads=True)
+        for output in (actual, expected)
+    )
+    torch.testing.assert_close([grad.to_dense() for grad in got], list(wanted), **tolerances)
+
+
+def peak_bytes(job):
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        job()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    sizes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return int(torch.tensor(sizes).cumsum(0).max())

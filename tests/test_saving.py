@@ -1,0 +1,94 @@
+import copy
+import io
+import pickle
+
+import oracle
+import pytest
+import safetensors.torch
+import torch
+from helpers import both_sticks, random_head
+from torch import nn, tensor
+from torch.testing import assert_close
+
+import torchstick as ts
+
+NODE = oracle.SHAPES["small tree"]
+
+
+def through_torch_save(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def through_safetensors(state):
+    return safetensors.torch.load(safetensors.torch.save(state))
+
+
+def trained(sticks):
+    model = nn.Sequential(random_head(NODE, sticks, dtype=torch.float32))
+    model[0](torch.randn(9, 4), torch.arange(9)).backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    return model
+
+
+@both_sticks
+def test_copies(sticks):
+    model, x = trained(sticks), torch.randn(3, 4)
+    for clone in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert_close(clone(x), model(x))
+
+
+@both_sticks
+@pytest.mark.parametrize("store", [through_torch_save, through_safetensors])
+@pytest.mark.parametrize("start", ["cpu", "meta, assigned", "meta, emptied"])
+def test_the_tree_travels_in_the_state_dict(sticks, store, start):
+    model, x = trained(sticks), torch.randn(3, 4)
+    with torch.device(start.partition(",")[0]):
+        fresh = nn.Sequential(ts.StickBreakingHead(4, 9, tree=ts.StickTree.balanced(9), sticks=sticks))
+    if start.endswith("emptied"):
+        fresh.to_empty(device="cpu")
+    fresh.load_state_dict(store(model.state_dict()), assign=start.endswith("assigned"))
+    assert fresh[0].tree == model[0].tree
+    assert_close(fresh(x), model(x))
+
+
+def test_loading_leaves_a_shared_tree_alone():
+    tree = ts.StickTree.balanced(9)
+    ts.StickBreakingHead(4, 9, tree=tree).load_state_dict(trained("linear")[0].state_dict())
+    assert tree == ts.StickTree.balanced(9)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"tree.order": torch.zeros(9, dtype=torch.long)}, "0 more than once"),
+        ({"tree.spans": torch.zeros(8, 3, dtype=torch.long)}, "pre-order"),
+        ({"bias": torch.zeros(9)}, r"bias has shape \(9,\), not \(8,\)"),
+    ],
+)
+def test_a_failed_load_changes_nothing(change, message):
+    head = ts.StickBreakingHead(4, 9, sticks="linear")
+    before = copy.deepcopy(head.state_dict())
+    with pytest.raises(RuntimeError, match=message):
+        head.load_state_dict(trained("linear")[0].state_dict() | change)
+    assert_close(head.state_dict(), before)
+
+
+@pytest.mark.parametrize(
+    ("sticks", "parameters", "logits"),
+    [
+        ("linear", {"weight": [[1.0], [-2.0]], "bias": [0.5, 0.25]}, [1.5 + 0.693147, -1.75]),
+        (
+            "coupled",
+            {"weight": [[1.0], [-2.0], [1.0]], "bias": [0.0, 0.5, 0.0], "excess_coupling": [1.0, -0.5]},
+            [1 + 0.693147 + 2 * 1.5, 1 - 0.5],
+        ),
+    ],
+)
+def test_format_1_still_loads(sticks, parameters, logits):
+    """These keys and meanings are released. Change them only through a migration."""
+    state = parameters | {"tree.order": [2, 0, 1], "tree.spans": [[0, 2, 3], [0, 1, 2]]}
+    head = ts.StickBreakingHead(1, 3, sticks=sticks)
+    head.load_state_dict({key: tensor(value) for key, value in state.items()})
+    assert_close(head(torch.ones(1)), oracle.log_probs([[2, 0], 1], tensor(logits)).float())

@@ -6,6 +6,7 @@ import oracle
 import pytest
 import torch
 from helpers import every_shape
+from scipy.cluster.hierarchy import linkage, to_tree
 
 from torchstick import StickTree
 
@@ -62,6 +63,20 @@ def test_large_trees_take_linear_memory():
         assert sum(value.nbytes for value in vars(tree).values() if torch.is_tensor(value)) < 100 * size
 
 
+@pytest.fixture(params=["Ward", "2-means"])
+def method(request, monkeypatch):
+    if request.param == "2-means":
+        monkeypatch.setattr("torchstick._tree.clustering.MOST_CLASSES_FOR_WARD", 0)
+
+
+def test_few_classes_get_wards_tree():
+    means = torch.randn(40, 5).double()
+    _, nodes = to_tree(linkage(means, "ward"), rd=True)
+    tree = StickTree.from_features(means, torch.arange(40))
+    assert {frozenset(a + b) for a, b in sides(tree)} == {frozenset(node.pre_order()) for node in nodes[40:]}
+
+
+@pytest.mark.usefixtures("method")
 def test_unseen_classes_keep_the_tree_shallow():
     assert StickTree.from_counts(np.zeros(1024)).depth == 10
     assert StickTree.from_counts(np.r_[5, np.zeros(1024)]).depth == 11
@@ -78,12 +93,14 @@ def clustered(rows=400):
     return means + 0.05 * torch.randn(rows, 3), names[kinds], names.tolist()
 
 
+@pytest.mark.usefixtures("method")
 def test_features_recover_a_planted_hierarchy():
     x, y, names = clustered()
     groups = {frozenset(left + right) for left, right in sides(StickTree.from_features(x, y))}
     assert groups == {frozenset(names[i : i + size]) for size in (2, 4, 8) for i in range(0, 8, size)}
 
 
+@pytest.mark.usefixtures("method")
 def test_features_as_users_hold_them():
     x, y, _ = clustered()
     state = torch.get_rng_state()
@@ -100,6 +117,7 @@ def test_features_as_users_hold_them():
         assert StickTree.from_features(*data) == expected
 
 
+@pytest.mark.usefixtures("method")
 def test_identical_features_give_a_balanced_tree():
     assert StickTree.from_features(torch.ones(64, 2), torch.arange(64)).depth == 6
 

@@ -12,7 +12,7 @@ from ._sticks import Sticks
 # Scoring every stick beats a search while a row has fewer than this many for each one that the search reads,
 DENSE_STICKS_PER_SEARCHED = 3
 # and while the whole batch has fewer than this many, since each level of a search has a fixed cost.
-DENSE_STICKS_PER_LEVEL = 2**11
+DENSE_STICKS_PER_LEVEL = 2**14
 
 
 def top_classes(sticks: Sticks, input: Tensor, k: int) -> tuple[Tensor, Tensor]:

@@ -68,8 +68,9 @@ class StickTree:
 
     @classmethod
     def from_features(cls, features: Data, labels: Data, num_classes: int | None = None) -> StickTree:
-        """A shallow tree on which classes with similar mean features share a branch.
+        """A tree on which classes with similar mean features share a branch.
 
+        Up to 1,024 classes it is Ward's, and beyond that recursive 2-means. Classes weigh as much as their rows.
         The result is deterministic, and leaves the global random state alone.
 
         Args:

@@ -1,9 +1,29 @@
 """Deep stick-breaking likelihoods for PyTorch."""
 
-from . import distributions, functional
+from . import bounds, distributions, functional
+from ._bayes.fitting import ConvergenceWarning, FitReport
+from ._bayes.gaussian import Gaussian
+from ._bayes.head import BayesianStickBreakingHead
+from ._bayes.hidden import BayesianLinear, GaussianReLU, hidden_kl
+from ._bayes.predictive import Uncertainty
 from ._head import StickBreakingHead
 from ._swap import replace_last_linear
 from ._tree.structure import StickTree
 
-__all__ = ["StickBreakingHead", "StickTree", "distributions", "functional", "replace_last_linear"]
+__all__ = [
+    "BayesianLinear",
+    "BayesianStickBreakingHead",
+    "ConvergenceWarning",
+    "FitReport",
+    "Gaussian",
+    "GaussianReLU",
+    "StickBreakingHead",
+    "StickTree",
+    "Uncertainty",
+    "bounds",
+    "distributions",
+    "functional",
+    "hidden_kl",
+    "replace_last_linear",
+]
 __version__ = "0.1.0"

@@ -1,7 +1,8 @@
 """Argument checks. Each error names the argument and the offending value."""
 
+import math
 from collections.abc import Sequence
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -75,6 +76,19 @@ def check_size(name: str, value: int, minimum: int = 1) -> int:
     if value < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {value}")
     return int(value)
+
+
+def check_positive(name: str, value: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be positive and finite, got {value}")
+    return float(value)
+
+
+def check_linear(linear: object) -> None:
+    if not isinstance(linear, torch.nn.Linear):
+        raise TypeError(f"linear must be an nn.Linear, got {type(linear).__name__}")
 
 
 def check_choice(name: str, value: object, choices: Sequence[str]) -> None:

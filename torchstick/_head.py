@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from ._checks import Data, as_class_counts, as_features, check_choice, check_size, check_values
+from ._checks import Data, as_class_counts, as_features, check_choice, check_linear, check_values
 from ._kernels import fused_loss
 from ._likelihood import log_probabilities
+from ._output_layer import OutputLayer
 from ._runtime import widen
 from ._search import draw_classes, top_classes
 from ._sticks import Sticks, uniform_logits
 from ._targets import read_targets
-from ._tree.module import TreeModule
 from ._tree.structure import StickTree
-from .distributions import StickBreakingCategorical
 from .functional import stick_logits
 
 
-class StickBreakingHead(TreeModule):
+class StickBreakingHead(OutputLayer):
     """An output layer that replaces ``nn.Linear`` and softmax.
 
     ``head(x)`` gives log-probabilities, and ``head(x, target)`` the fused loss.
@@ -36,7 +34,8 @@ class StickBreakingHead(TreeModule):
 
     **Linear sticks** have ν_i = w_i·x + b_i + log(classes on the left / classes on the right). The
     fixed last term makes zero parameters uniform. A label costs O(D) for each stick on its path,
-    but accuracy depends on the tree.
+    but accuracy depends on the tree. On a shallow tree, ``sample`` walks one path, and ``predict`` and
+    ``topk`` skip the branches that cannot hold an answer. They stay exact.
 
     Args:
         in_features: D.
@@ -75,17 +74,12 @@ class StickBreakingHead(TreeModule):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(tree, check_size("num_classes", num_classes), device)
+        super().__init__(in_features, num_classes, bias, tree, device, dtype)
         if sticks is None:
             sticks = "coupled" if tree is None else "linear"
         check_choice("sticks", sticks, ("coupled", "linear"))
         if sparse and sticks != "linear":
             raise ValueError(f"sparse=True needs sticks='linear', got sticks={sticks!r}")
-        if not isinstance(bias, int):
-            raise TypeError(f"bias must be True or False, got {bias!r}")
-        if dtype is not None and not dtype.is_floating_point:
-            raise TypeError(f"dtype must be a floating dtype, got {dtype}")
-        self.in_features = check_size("in_features", in_features)
         self.sticks = sticks
         self.sparse = sparse
 
@@ -101,8 +95,7 @@ class StickBreakingHead(TreeModule):
     @classmethod
     def from_softmax(cls, linear: nn.Linear, *, tree: StickTree | None = None) -> StickBreakingHead:
         """A coupled head with the probabilities of ``linear`` and softmax, and a copy of its parameters."""
-        if not isinstance(linear, nn.Linear):
-            raise TypeError(f"linear must be an nn.Linear, got {type(linear).__name__}")
+        check_linear(linear)
         weight, bias = linear.weight, linear.bias
         head = nn.utils.skip_init(
             cls,
@@ -176,41 +169,6 @@ class StickBreakingHead(TreeModule):
         x, sticks = self._bind(x)
         return sticks.logits(x)
 
-    def distribution(self, x: Tensor) -> StickBreakingCategorical:
-        """The distribution over classes, with batch shape ``(*)``."""
-        return StickBreakingCategorical(self.stick_logits(x), self.tree)
-
-    def predict(self, x: Tensor) -> Tensor:
-        """``(*)``, the likeliest class. See :meth:`topk`."""
-        return self.topk(x, 1)[1].squeeze(-1)
-
-    @torch.no_grad()
-    def topk(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """The ``k`` likeliest classes, best first: ``(*, k)`` log-probabilities, without gradients, and classes.
-
-        Always exact. Linear sticks on a shallow tree skip the branches that cannot hold an answer,
-        which saves the more the more confident the head is.
-        """
-        if check_size("k", k) > self.num_classes:
-            raise ValueError(f"k must be at most num_classes={self.num_classes}, got {k}")
-        x, sticks = self._bind(x)
-        check_values("x", x, x.isfinite(), "finite")
-        values, classes = top_classes(sticks, x.reshape(-1, self.in_features), k)
-        return torch.return_types.topk((values.view(*x.shape[:-1], k), classes.view(*x.shape[:-1], k)))
-
-    @torch.no_grad()
-    def sample(
-        self, x: Tensor, sample_shape: Sequence[int] = (), *, generator: torch.Generator | None = None
-    ) -> Tensor:
-        """``(*sample_shape, *)`` random classes. Linear sticks on a shallow tree walk one path a draw."""
-        if not isinstance(sample_shape, Sequence):
-            raise TypeError(f"sample_shape must be a sequence of integers, got {sample_shape!r}")
-        draws = math.prod([check_size("sample_shape", size, minimum=0) for size in sample_shape])
-        x, sticks = self._bind(x)
-        check_values("x", x, x.isfinite(), "finite")
-        classes = draw_classes(sticks, x.reshape(-1, self.in_features), max(draws, 1), generator)
-        return classes[:, :draws].T.reshape((*sample_shape, *x.shape[:-1]))
-
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, num_classes={self.num_classes}, bias={self.bias is not None}, "
@@ -223,3 +181,17 @@ class StickBreakingHead(TreeModule):
         tree = self.tree.to(self.weight.device)
         sticks = Sticks(tree, self.weight, self.bias, strength, centered=strength is None)
         return as_features("x", x, self.weight), sticks
+
+    def _stick_logits(self, x: Tensor) -> Tensor:
+        return self.stick_logits(x)
+
+    def _top(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        x, sticks = self._bind(x)
+        check_values("x", x, x.isfinite(), "finite")
+        values, classes = top_classes(sticks, x.reshape(-1, self.in_features), k)
+        return values.view(*x.shape[:-1], k), classes.view(*x.shape[:-1], k)
+
+    def _draw(self, x: Tensor, draws: int, generator: torch.Generator | None) -> Tensor:
+        x, sticks = self._bind(x)
+        check_values("x", x, x.isfinite(), "finite")
+        return draw_classes(sticks, x.reshape(-1, self.in_features), draws, generator).view(*x.shape[:-1], draws)

@@ -13,6 +13,11 @@ def widen(tensor: Tensor) -> Tensor:
     return tensor.to(wide_dtype(tensor.dtype))
 
 
+def full_precision(like: Tensor) -> torch.autocast:
+    """A context without autocast on the device of ``like``."""
+    return torch.autocast("cpu" if like.is_meta else like.device.type, enabled=False)
+
+
 def is_transformed() -> bool:
     """Whether the call runs under a ``torch.func`` transform."""
     return torch._C._are_functorch_transforms_active()

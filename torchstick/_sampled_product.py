@@ -32,14 +32,14 @@ class SampledProduct(torch.autograd.Function):
         input, weight, rows, columns = ctx.saved_tensors
         grad_input = grad_weight = None
         if ctx.needs_input_grad[0]:
-            grad_input = _sum_rows(weight, columns, grad, rows, len(input))
+            grad_input = sum_rows(weight, columns, grad, rows, len(input))
         if ctx.needs_input_grad[1]:
             columns, by_column = columns.sort(stable=True)
-            grad_weight = _sum_rows(input, rows[by_column], grad[by_column], columns, len(weight))
+            grad_weight = sum_rows(input, rows[by_column], grad[by_column], columns, len(weight))
         return grad_input, grad_weight, None, None
 
 
-def _sum_rows(table: Tensor, index: Tensor, scale: Tensor, groups: Tensor, num_groups: int) -> Tensor:
+def sum_rows(table: Tensor, index: Tensor, scale: Tensor, groups: Tensor, num_groups: int) -> Tensor:
     """For each of the sorted ``groups``, the sum of ``scale * table[index]``. Every output is written once."""
     if not torch.is_grad_enabled():
         table = table.detach()  # or embedding_bag prepares for a backward pass of its own

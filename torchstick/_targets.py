@@ -40,6 +40,10 @@ class Targets:
     def __getitem__(self, rows: slice | Tensor) -> Targets:
         return replace(self, values=self.values[rows], counted=self.counted[rows])
 
+    def to(self, device: torch.device) -> Targets:
+        """For targets without class weights."""
+        return replace(self, values=self.values.to(device), counted=self.counted.to(device))
+
     def row_weight(self, dtype: torch.dtype) -> Tensor:
         """``(N,)``, what each row adds to the denominator of the mean."""
         weight = self.counted.to(dtype)
@@ -88,6 +92,7 @@ def read_targets(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     class_axis: int = -1,
+    name: str = "target",
 ) -> Targets:
     """Check a loss's arguments. ``rows`` is the shape of the log-odds without their stick axis."""
     check_choice("reduction", reduction, ("none", "mean", "sum"))
@@ -102,18 +107,18 @@ def read_targets(
             raise ValueError(f"weight must have length {num_classes}, got shape {tuple(weight.shape)}")
         check_masses("weight", weight)
 
-    target = as_tensor("target", target, tree.device)
+    target = as_tensor(name, target, tree.device)
     axis = class_axis % (len(rows) + 1)
     dense_shape = (*rows[:axis], num_classes, *rows[axis:])
     if target.shape == rows:
-        values, counted = as_labels("target", target, num_classes, ignore_index)
+        values, counted = as_labels(name, target, num_classes, ignore_index)
     elif target.shape == dense_shape:
         values = target.movedim(axis, -1).reshape(-1, num_classes)
         counted = torch.ones_like(values[:, 0], dtype=torch.bool)
-        check_masses("target", values)
+        check_masses(name, values)
     else:
         raise ValueError(
-            f"target must have shape {tuple(rows)} for labels or {dense_shape} for probabilities, "
+            f"{name} must have shape {tuple(rows)} for labels or {dense_shape} for probabilities, "
             f"got {tuple(target.shape)}"
         )
     return Targets(values, counted, weight, float(label_smoothing), reduction, tuple(rows))

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from .._likelihood import path_losses, row_losses
-from .._runtime import is_transformed, row_blocks
+from .._runtime import is_eager_cpu, is_transformed, row_blocks
 from .._sticks import Sticks
 from .._targets import Targets
 from .._tree.scans import paths
@@ -23,34 +23,40 @@ def block_values(device: torch.device) -> int:
 
 def losses(input: Tensor, sticks: Sticks, targets: Targets) -> Tensor:
     """``(N,)`` losses from the log-odds of every stick."""
+    input = without_padding(input, targets)
 
-    def block(input: Tensor, targets: Targets) -> Tensor:
-        return row_losses(sticks.tree, sticks.logits(input), targets)
+    def block(rows: slice) -> Tensor:
+        return row_losses(sticks.tree, sticks.logits(input[rows]), targets[rows])
 
-    return _in_blocks(block, input, targets, sticks.tree.num_classes)
+    return in_blocks(block, input, sticks.tree.num_classes)
 
 
 def losses_by_path(input: Tensor, sticks: Sticks, targets: Targets, sparse: bool) -> Tensor:
     """``(N,)`` losses of linear sticks from the weights on each label's path."""
+    input = without_padding(input, targets)
 
-    def block(input: Tensor, targets: Targets) -> Tensor:
-        on_path, turns = paths(sticks.tree, targets.values)
-        return path_losses(sticks.logits_at(input, on_path, sparse), turns, targets)
+    def block(rows: slice) -> Tensor:
+        on_path, turns = paths(sticks.tree, targets.values[rows])
+        return path_losses(sticks.logits_at(input[rows], on_path, sparse), turns, targets[rows])
 
     # A block has three temporaries here, so it can be four times as large.
-    return _in_blocks(block, input, targets, max(sticks.tree.depth * input.shape[1] // 4, 1))
+    return in_blocks(block, input, sticks.tree.depth * input.shape[1] // 4)
 
 
-def _in_blocks(block: Callable[[Tensor, Targets], Tensor], input: Tensor, targets: Targets, width: int) -> Tensor:
-    """Run ``block`` on a few rows at a time, and recompute each in the backward pass."""
-    input = input.where(targets.counted[:, None], 0)  # padding may hold anything
-    blocks = row_blocks(input.shape[0], block_values(input.device) // width)
+def without_padding(input: Tensor, targets: Targets) -> Tensor:
+    """Zero the ignored rows, which may hold anything."""
+    return input if is_eager_cpu(input) and targets.counted.all() else input.where(targets.counted[:, None], 0)
+
+
+def in_blocks(block: Callable[[slice], Tensor], input: Tensor, width: int) -> Tensor:
+    """Run ``block`` on a few rows of ``width`` values at a time, and recompute each in the backward pass."""
+    blocks = row_blocks(input.shape[0], block_values(input.device) // max(width, 1))
     if len(blocks) == 1:
-        return block(input, targets)
+        return block(blocks[0])
     if is_transformed():  # torch.func does not support checkpoints
-        return torch.cat([block(input[rows], targets[rows]) for rows in blocks])
+        return torch.cat([block(rows) for rows in blocks])
 
-    def run(input: Tensor, rows: slice) -> Tensor:
-        return block(input[rows], targets[rows])
+    def run(_: Tensor, rows: slice) -> Tensor:  # the tensor tells the checkpoint whose autocast state to restore
+        return block(rows)
 
     return torch.cat([checkpoint(run, input, rows, use_reentrant=False, preserve_rng_state=False) for rows in blocks])

@@ -59,12 +59,12 @@ class StickTree:
     @classmethod
     def balanced(cls, num_classes: int) -> StickTree:
         """Halve the classes ``0..K-1`` again and again. The left half is the smaller of two unequal ones."""
-        return _from_layout(layouts.balanced(check_size("num_classes", num_classes)))
+        return from_layout(layouts.balanced(check_size("num_classes", num_classes)))
 
     @classmethod
     def from_counts(cls, counts: Data) -> StickTree:
         """The tree with the shortest expected path (Huffman's) for one count or frequency per class."""
-        return _from_layout(layouts.huffman(as_class_counts("counts", counts).numpy()))
+        return from_layout(layouts.huffman(as_class_counts("counts", counts).numpy()))
 
     @classmethod
     def from_features(cls, features: Data, labels: Data, num_classes: int | None = None) -> StickTree:
@@ -79,7 +79,7 @@ class StickTree:
             num_classes: By default the largest label plus one. Classes with no rows are placed as
                 if they had the mean of all rows.
         """
-        return _from_layout(clustering.cluster(*clustering.class_means(features, labels, num_classes)))
+        return from_layout(clustering.cluster(*clustering.class_means(features, labels, num_classes)))
 
     @classmethod
     def from_nested(cls, nested: Any) -> StickTree:
@@ -89,7 +89,7 @@ class StickTree:
         """
         order, spans = layouts.nested(nested)
         _as_permutation("nested", order)
-        return _from_layout((order, spans))
+        return from_layout((order, spans))
 
     @classmethod
     def from_spans(cls, order: Data, spans: Data) -> StickTree:
@@ -157,7 +157,7 @@ def _chain(order: Tensor) -> StickTree:
     return _link(order, spans, order.shape[0] - 1, is_chain=True)
 
 
-def _from_layout(layout: layouts.Layout) -> StickTree:
+def from_layout(layout: layouts.Layout) -> StickTree:
     order, spans = map(torch.from_numpy, layout)
     pre_order = (spans[:, 0] * len(order) - spans[:, 2]).argsort()
     return StickTree.from_spans(order, spans[pre_order])

@@ -1,0 +1,61 @@
+"""The training loss of a Bayesian head: the negative ELBO of a minibatch."""
+
+from torch import Tensor
+
+from .._kernels.reference import in_blocks, without_padding
+from .._likelihood import charge, is_shallow
+from .._runtime import is_eager_cpu
+from .._targets import Targets
+from .._tree.scans import paths
+from .._tree.structure import StickTree
+from ..bounds._expected import turn_costs
+from .model import BayesianSticks
+from .pairs import Pairs
+from .weights import with_ones
+
+
+def negative_elbo(
+    model: BayesianSticks, features: Tensor, feature_var: Tensor | None, targets: Targets, bound: str, num_data: int
+) -> Tensor:
+    """The reduced data term of ``(N, D)`` features, plus KL / ``num_data`` for each row that the result stands for."""
+    features = without_padding(features, targets)
+    by_pairs = is_eager_cpu(features) and targets.is_one_path and feature_var is None and not model.weights.is_full
+
+    def block(rows: slice) -> Tensor:
+        if by_pairs:
+            return _pair_losses(model, features[rows], targets[rows], bound)
+        noise = None if feature_var is None else without_padding(feature_var[rows], targets[rows])
+        return expected_row_losses(model.tree, *model.moments(features[rows], noise), targets[rows], bound)
+
+    reads_paths = by_pairs and model.score_weight is None
+    losses = in_blocks(block, features, model.tree.depth if reads_paths else model.values_per_row)
+    return add_kl(targets, losses, model.kl() / num_data)
+
+
+def expected_row_losses(tree: StickTree, mean: Tensor, var: Tensor, targets: Targets, bound: str) -> Tensor:
+    """``(N,)`` bounds on the expected negative log-likelihood, from ``(N, K-1)`` moments of the log-odds."""
+    left, right = targets.branch_mass(tree, mean.dtype)
+    if targets.is_one_path and is_shallow(tree):
+        sticks, turns = paths(tree, targets.values)
+        mean, var, left, right = (values.gather(1, sticks) for values in (mean, var, left, right))
+        left, right = left * turns.abs(), right * turns.abs()
+    to_left, to_right = turn_costs(mean, var, bound)
+    return charge(left, to_left) + charge(right, to_right)
+
+
+def add_kl(targets: Targets, losses: Tensor, share: Tensor) -> Tensor:
+    """Class weights scale the data term alone."""
+    if targets.reduction == "mean":
+        return targets.reduce(losses) + share
+    return targets.reduce(losses + share * targets.counted)
+
+
+def _pair_losses(model: BayesianSticks, features: Tensor, targets: Targets, bound: str) -> Tensor:
+    """``(N,)`` losses from the sticks on each label's path alone."""
+    pairs, weights = Pairs.of(model.tree, targets, features.dtype), model.weights
+    inputs = with_ones(features, model.centre)
+    mean = pairs.dot(inputs, weights.mean)
+    var = pairs.dot(weights.along_axes(inputs).square(), weights.axis_variances)
+    if model.score_weight is not None:
+        mean = mean + pairs.pick(model.offsets(features))
+    return features.new_zeros(len(features)).index_add(0, pairs.rows, pairs.costs(mean, var, bound))

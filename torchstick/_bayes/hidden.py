@@ -1,0 +1,142 @@
+"""Variational hidden layers."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .._checks import check_positive, check_size
+from .._runtime import full_precision, widen
+from ..bounds._normal import cdf, pdf
+from .gaussian import Gaussian, as_moments, gaussian_kl
+
+# A fresh layer is nearly deterministic: this is its scale as a share of the prior's.
+INITIAL_SCALE = 0.05
+
+
+class BayesianLinear(nn.Module):
+    """``nn.Linear`` with independent Gaussian weights.
+
+    Its outputs have the mean Mx + b and the variance S²x² + s². In training it draws them directly,
+    for each row afresh (the local reparameterisation of Kingma, Salimans and Welling 2015), and in
+    evaluation it returns their mean. Add ``hidden_kl(model) / num_data`` to the loss.
+
+    With ``sampling=False`` it returns both moments as a :class:`Gaussian`, in either mode, for
+    :class:`GaussianReLU`, another such layer or a Bayesian head. Those treat the values as independent.
+
+    Args:
+        in_features: The number of inputs.
+        out_features: The number of outputs.
+        bias: Whether to add a Gaussian bias, whose prior is N(0, 1).
+        prior_scale: The prior's standard deviation of a weight. By default sqrt(2 / in_features).
+        sampling: Whether to return a tensor, and not its moments.
+
+    Attributes:
+        weight, bias: The posterior means.
+        weight_log_scale, bias_log_scale: The logarithms of the posterior standard deviations.
+
+    Example:
+        >>> body = nn.Sequential(BayesianLinear(4, 8, sampling=False), GaussianReLU())
+        >>> body(torch.randn(2, 4)).var.shape
+        torch.Size([2, 8])
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        prior_scale: float | None = None,
+        sampling: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.in_features = check_size("in_features", in_features)
+        self.out_features = check_size("out_features", out_features)
+        self.prior_scale = check_positive(
+            "prior_scale", (2 / in_features) ** 0.5 if prior_scale is None else prior_scale
+        )
+        self.sampling = sampling
+
+        def parameter(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+
+        self.weight = parameter(out_features, in_features)
+        self.weight_log_scale = parameter(out_features, in_features)
+        self.bias = parameter(out_features) if bias else None
+        self.bias_log_scale = parameter(out_features) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = 1 / math.sqrt(self.in_features)
+        nn.init.uniform_(self.weight, -bound, bound)
+        nn.init.constant_(self.weight_log_scale, math.log(INITIAL_SCALE * min(self.prior_scale, 2 * bound)))
+        if self.bias is not None and self.bias_log_scale is not None:
+            nn.init.uniform_(self.bias, -bound, bound)
+            nn.init.constant_(self.bias_log_scale, math.log(INITIAL_SCALE))
+
+    def forward(self, x: Tensor | Gaussian) -> Tensor | Gaussian:
+        """``(*, in_features)`` to ``(*, out_features)``."""
+        x, x_var = as_moments("x", x, self.weight)
+        mean = F.linear(x.to(self.weight.dtype), self.weight, self.bias)
+        if self.sampling and not self.training:
+            return mean
+        with full_precision(x):  # squares leave the range of float16
+            weight_var = (2 * widen(self.weight_log_scale)).exp()
+            bias_var = None if self.bias_log_scale is None else (2 * widen(self.bias_log_scale)).exp()
+            var = F.linear(x.to(weight_var.dtype).square(), weight_var, bias_var)
+            if x_var is not None:
+                var = var + F.linear(x_var.to(var.dtype), widen(self.weight).square() + weight_var)
+        if not self.sampling:
+            return Gaussian(widen(mean), var)
+        return mean + (_std(var) * torch.randn_like(var)).to(mean.dtype)
+
+    def kl(self) -> Tensor:
+        """The KL divergence of the posterior from the prior, a scalar."""
+        parts = [(self.weight, self.weight_log_scale, math.log(self.prior_scale))]
+        if self.bias is not None and self.bias_log_scale is not None:
+            parts.append((self.bias, self.bias_log_scale, 0.0))
+        return torch.stack(
+            [gaussian_kl(widen(mean), (2 * widen(log)).exp(), widen(log), prior).sum() for mean, log, prior in parts]
+        ).sum()
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
+            f"prior_scale={self.prior_scale:.3g}, sampling={self.sampling}"
+        )
+
+
+class GaussianReLU(nn.Module):
+    """ReLU of a tensor; or, of a :class:`Gaussian`, the exact mean and variance of the rectified values."""
+
+    def forward(self, x: Tensor | Gaussian) -> Tensor | Gaussian:
+        if not isinstance(x, Gaussian):
+            return F.relu(x)
+        mean, var = widen(x.mean), widen(x.var)
+        z = (mean / _std(var)).clamp(-12, 12)  # beyond which Φ is 0 or 1
+        on, off, density = cdf(z), cdf(-z), pdf(z)
+        share = on + z.square() * on * off + z * density * (off - on) - density.square()
+        return Gaussian(mean * on + _std(var) * density, var * share.clamp(min=0))
+
+
+def hidden_kl(model: nn.Module) -> Tensor:
+    """The sum of the KL terms of every :class:`BayesianLinear` in ``model``.
+
+    A head is left out, because its loss holds its own term.
+
+    Example:
+        >>> hidden_kl(nn.Linear(2, 2))
+        tensor(0.)
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    return sum((layer.kl() for layer in model.modules() if isinstance(layer, BayesianLinear)), torch.zeros(()))
+
+
+def _std(var: Tensor) -> Tensor:
+    """With finite gradients at zero."""
+    return (var + 1e-20).sqrt()

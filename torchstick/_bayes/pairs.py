@@ -1,0 +1,93 @@
+"""The (row, stick) pairs that a block of targets reaches. Labels on a shallow tree reach very few."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._runtime import row_blocks
+from .._sampled_product import SampledProduct, sum_rows
+from .._targets import Targets
+from .._tree.scans import paths
+from .._tree.structure import StickTree
+from ..bounds._expected import turn_costs
+
+# A dense product is faster unless it has this many entries for each one that is wanted.
+DENSE_ENTRIES_PER_PAIR = 6
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """P pairs, sorted by row and then by stick, with the mass that goes left and right at each."""
+
+    rows: Tensor
+    sticks: Tensor
+    left: Tensor
+    right: Tensor
+    num_rows: int
+    num_sticks: int
+
+    @classmethod
+    def of(cls, tree: StickTree, targets: Targets, dtype: torch.dtype) -> Pairs:
+        if targets.is_one_path and 2 * tree.depth < tree.num_sticks:
+            on_path, turns = paths(tree, targets.values)
+            flow = turns * targets.row_weight(dtype)[:, None]
+            rows, steps = flow.nonzero(as_tuple=True)
+            sticks, flow = on_path[rows, steps], flow[rows, steps]
+            left, right = flow.relu(), flow.neg().relu()
+        else:
+            left, right = targets.branch_mass(tree, dtype)
+            rows, sticks = (left + right).nonzero(as_tuple=True)
+            left, right = left[rows, sticks], right[rows, sticks]
+        return cls(rows, sticks, left, right, len(targets.counted), tree.num_sticks)
+
+    def pick(self, values: Tensor) -> Tensor:
+        """``(N, S)`` to ``(P,)``."""
+        return values.flatten().gather(0, self.rows * self.num_sticks + self.sticks)
+
+    def dot(self, inputs: Tensor, table: Tensor) -> Tensor:
+        """For each pair, its row of the ``(N, F)`` inputs times its row of the ``(S, F)`` table."""
+        if self._is_sparse:
+            return SampledProduct.apply(inputs, table, self.rows, self.sticks)
+        return self.pick(F.linear(inputs, table))
+
+    def combine(self, inputs: Tensor, scale: Tensor) -> Tensor:
+        """``(S, F)``, each stick's sum of ``scale * inputs`` over its pairs: the transpose of :meth:`dot`."""
+        if self._is_sparse:
+            order = self._by_stick
+            return sum_rows(inputs, self.rows[order], scale[order], self.sticks, self.num_sticks)
+        return scale.new_zeros(self.num_sticks, self.num_rows).index_put_((self.sticks, self.rows), scale) @ inputs
+
+    def costs(self, mean: Tensor, var: Tensor, bound: str) -> Tensor:
+        """``(P,)`` bounds on the expected negative log-likelihood, from the moments of each pair's log-odds."""
+        to_left, to_right = turn_costs(mean, var, bound)
+        return self.left * to_left + self.right * to_right
+
+    def groups(self, width: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """The pairs in equal groups of one stick each, for batched products with ``width`` square matrices.
+
+        Yields ``(G,)`` sticks, ``(G, size)`` pair numbers, and which of those are not padding.
+        """
+        counts = self.sticks.bincount(minlength=self.num_sticks)
+        size = min(len(self.sticks) // max(int(counts.count_nonzero()), 1) + 1, 256)
+        per_stick = (counts + size - 1) // size
+        sticks = torch.repeat_interleave(per_stick)
+        rank = torch.arange(len(sticks), device=sticks.device) - (per_stick.cumsum(0) - per_stick)[sticks]
+        stop = counts.cumsum(0)[sticks, None]
+        slots = stop - counts[sticks, None] + size * rank[:, None] + torch.arange(size, device=sticks.device)
+        for part in row_blocks(len(sticks), 2**21 // (width * (size + width))):
+            real = slots[part] < stop[part]
+            yield sticks[part], self._by_stick[slots[part] * real], real
+
+    @cached_property
+    def _by_stick(self) -> Tensor:
+        return self.sticks.argsort(stable=True)
+
+    @property
+    def _is_sparse(self) -> bool:
+        return self.rows.is_cpu and DENSE_ENTRIES_PER_PAIR * len(self.rows) < self.num_rows * self.num_sticks

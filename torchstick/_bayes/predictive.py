@@ -1,0 +1,41 @@
+"""Predictions and uncertainty from independent Gaussian log-odds: one-dimensional integrals, no sampling."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .._likelihood import charge
+from .._tree.scans import branch_sum, path_sum
+from .._tree.structure import StickTree
+from ..bounds._mixture import expected_entropy, log_expected_shares
+
+
+class Uncertainty(NamedTuple):
+    """One value a row in each field. The first three are in nats.
+
+    Attributes:
+        total: The entropy of the posterior predictive.
+        aleatoric: The expected entropy given the weights: noise that more data would not remove.
+        epistemic: Their difference, the mutual information of class and weights.
+        ood: The recommended out-of-distribution score. Higher is stranger.
+    """
+
+    total: Tensor
+    aleatoric: Tensor
+    epistemic: Tensor
+    ood: Tensor
+
+
+def log_predictive(tree: StickTree, mean: Tensor, var: Tensor) -> Tensor:
+    """``(*, K-1)`` moments to ``(*, K)`` log-probabilities: the expectation of a product is the product's."""
+    return path_sum(tree, *log_expected_shares(mean, var))
+
+
+def predictive_and_uncertainty(tree: StickTree, mean: Tensor, var: Tensor) -> tuple[Tensor, Uncertainty]:
+    """By the chain rule, an entropy over classes is each stick's entropy times the chance of reaching it."""
+    log_left, log_right = log_expected_shares(mean, var)
+    log_probs = path_sum(tree, log_left, log_right)
+    left, right = branch_sum(tree, log_probs.exp())
+    total = charge(left, -log_left) + charge(right, -log_right)
+    aleatoric = ((left + right) * expected_entropy(mean, var)).sum(-1).minimum(total)
+    return log_probs, Uncertainty(total, aleatoric, total - aleatoric, total)

@@ -1,0 +1,50 @@
+"""Expectations of the sigmoid's relatives under a Gaussian, by quadrature over a scale.
+
+The logistic distribution is a scale mixture of normals, so σ(x) ≈ Σ_j SHARES_j Φ(x / SCALES_j).
+Averaging over ν ~ N(m, v) only adds v to each squared scale. The error therefore stays below that
+at v = 0 however wide the Gaussian is, where Gauss-Hermite would need ever more nodes.
+
+examples/fit_tables.py fits the table.
+"""
+
+import torch
+from torch import Tensor
+
+from ._normal import cdf, expected_relu, pdf
+
+SHARES = (0.04365287363, 0.26885898549, 0.39613671166, 0.23380535047, 0.05461385838, 0.00293222038)
+SCALES = (0.89144477, 1.229317218, 1.673578519, 2.26014513, 3.01808777, 4.026517965)
+# The sigmoid is off by at most 1.1e-06.
+
+
+def expected_softplus(mean: Tensor, var: Tensor) -> Tensor:
+    shares, _, widths = _nodes(var)
+    return (shares * expected_relu(mean, widths)).sum(0)
+
+
+def log_expected_shares(mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
+    """log E σ(ν) and log E σ(-ν).
+
+    A normal's tail is too light to stand in for the sigmoid's far from zero. There, the identity
+    E_m σ = exp(m + v/2) E_{-m-v} σ moves the mean back to where the mixture is accurate.
+    """
+    shares, _, widths = _nodes(var)
+    positive = mean > 0
+    low = (-mean).where(positive, mean)
+    tilt = (low + var / 2).clamp(max=0)
+    share = (shares * cdf((low - 2 * tilt) / widths)).sum(0)
+    lesser = share.clamp(min=torch.finfo(share.dtype).tiny).log() + tilt
+    greater = lesser.exp().neg().log1p()
+    return greater.where(positive, lesser), lesser.where(positive, greater)
+
+
+def expected_entropy(mean: Tensor, var: Tensor) -> Tensor:
+    """E h(σ(ν)) = E softplus(ν) - E ν σ(ν). By Stein's lemma all but the normal densities cancel."""
+    shares, squared_scales, widths = _nodes(var)
+    return (shares * squared_scales * pdf(mean / widths) / widths).sum(0)
+
+
+def _nodes(var: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Shares, squared scales, and the scales widened by ``var``, with the nodes on a new first axis."""
+    shares, scales = var.new_tensor([SHARES, SCALES]).view(2, -1, *[1] * var.ndim)
+    return shares, scales.square(), (scales.square() + var).sqrt()

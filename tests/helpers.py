@@ -60,3 +60,19 @@ def peak_bytes(job):
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     sizes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
     return int(torch.tensor(sizes).cumsum(0).max())
+
+
+every_covariance = pytest.mark.parametrize("covariance", ["diagonal", "shared", "full"])
+
+
+def blobs(rows=120, features=3, classes=4, dtype=torch.float64):
+    """Overlapping classes with correlated features."""
+    y = torch.arange(rows) % classes
+    mixing = torch.eye(features) + 0.5
+    return ((1.5 * torch.randn(classes, features)[y] + torch.randn(rows, features)) @ mixing).to(dtype), y
+
+
+def fitted_head(x, y, classes=4, bias=True, **options):
+    head = ts.BayesianStickBreakingHead(x.shape[-1], classes, bias, dtype=x.dtype, **options)
+    head.fit(x, y, progress=False)
+    return head

@@ -20,7 +20,7 @@ def random_head(node, sticks, features=4, dtype=torch.float64, **options):
     head = ts.StickBreakingHead(features, tree.num_classes, tree=tree, sticks=sticks, dtype=dtype, **options)
     with torch.no_grad():
         for parameter in head.parameters():
-            parameter.normal_(std=0.5)
+            parameter.normal_(std=5 if parameter is head.raw_coupling else 0.5)
     return head
 
 

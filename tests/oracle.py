@@ -70,7 +70,7 @@ def head_logits(node, head, x):
         if head.sticks == "linear":
             logit = scores[..., stick] + math.log(len(left) / len(right))
         else:
-            strength, log_size = 1 + head.excess_coupling[stick].double(), math.log(len(right))
+            strength, log_size = 1 + head.raw_coupling[stick].double() / 10, math.log(len(right))
             log_mean = scores[..., right].logsumexp(-1) - log_size
             logit = scores[..., left].logsumexp(-1) - strength * log_mean - log_size
         columns.append(logit[..., None])

@@ -30,7 +30,7 @@ def test_cross_entropy_of_the_output_is_the_loss_and_teaches_the_coupling():
     head, x, y = ts.StickBreakingHead(4, 6), torch.randn(20, 4), torch.randint(6, (20,))
     assert_same_function(head(x, y), F.cross_entropy(head(x), y), list(head.parameters()))
     head(x, y).backward()
-    assert head.excess_coupling.grad.all()
+    assert head.raw_coupling.grad.all()
 
 
 @every_shape
@@ -64,7 +64,7 @@ def test_classes_masked_by_their_bias(tree, masked):
     head(x, y).backward()
     F.cross_entropy(linear(x), y).backward()
     assert_close(head.weight.grad, linear.weight.grad)
-    assert head.excess_coupling.grad.abs().max() < 10
+    assert head.raw_coupling.grad.abs().max() < 10
 
 
 @both_sticks

@@ -81,7 +81,7 @@ def test_a_failed_load_changes_nothing(change, message):
         ("linear", {"weight": [[1.0], [-2.0]], "bias": [0.5, 0.25]}, [1.5 + 0.693147, -1.75]),
         (
             "coupled",
-            {"weight": [[1.0], [-2.0], [1.0]], "bias": [0.0, 0.5, 0.0], "excess_coupling": [1.0, -0.5]},
+            {"weight": [[1.0], [-2.0], [1.0]], "bias": [0.0, 0.5, 0.0], "raw_coupling": [10.0, -5.0]},
             [1 + 0.693147 + 2 * 1.5, 1 - 0.5],
         ),
     ],

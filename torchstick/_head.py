@@ -18,6 +18,9 @@ from ._targets import read_targets
 from ._tree.structure import StickTree
 from .functional import stick_logits
 
+# A strength scales a whole logsumexp. At the weights' pace it would grow until the head was overconfident.
+COUPLING_RATE = 0.1
+
 
 class StickBreakingHead(OutputLayer):
     """An output layer that replaces ``nn.Linear`` and softmax.
@@ -49,7 +52,7 @@ class StickBreakingHead(OutputLayer):
     Attributes:
         weight: ``(K, D)`` with a row for each class if coupled; ``(K-1, D)`` with one for each stick if linear.
         bias: One for each row of ``weight``, or None.
-        excess_coupling: ``(K-1,)``, c - 1, so that weight decay pulls towards softmax. None if linear.
+        raw_coupling: ``(K-1,)``, 10 (c - 1), so that weight decay pulls towards softmax. None if linear.
 
     Shape:
         ``(*, D)`` to ``(*, K)``, in at least float32.
@@ -89,7 +92,7 @@ class StickBreakingHead(OutputLayer):
         rows = self.num_classes if sticks == "coupled" else self.tree.num_sticks
         self.weight = parameter(rows, self.in_features)
         self.bias = parameter(rows) if bias else None
-        self.excess_coupling = parameter(self.tree.num_sticks) if sticks == "coupled" else None
+        self.raw_coupling = parameter(self.tree.num_sticks) if sticks == "coupled" else None
         self.reset_parameters()
 
     @classmethod
@@ -108,11 +111,16 @@ class StickBreakingHead(OutputLayer):
             dtype=weight.dtype,
         )
         with torch.no_grad():
-            head.excess_coupling.zero_()
+            head.raw_coupling.zero_()
             head.weight.copy_(weight)
             if bias is not None:
                 head.bias.copy_(bias)
         return head.train(linear.training)
+
+    @property
+    def coupling(self) -> Tensor | None:
+        """``(K-1,)``, the strengths c. None if linear."""
+        return None if self.raw_coupling is None else 1 + COUPLING_RATE * widen(self.raw_coupling)
 
     def reset_parameters(self) -> None:
         """Start near the uniform distribution, and if coupled, at softmax."""
@@ -121,7 +129,7 @@ class StickBreakingHead(OutputLayer):
             # A class sums the noise of every stick on its path, where softmax has that of one score.
             bound /= math.sqrt(max(math.log2(self.num_classes), 1))
         nn.init.uniform_(self.weight, -bound, bound)
-        for parameter in (self.bias, self.excess_coupling):
+        for parameter in (self.bias, self.raw_coupling):
             if parameter is not None:
                 nn.init.zeros_(parameter)
 
@@ -177,8 +185,7 @@ class StickBreakingHead(OutputLayer):
 
     def _bind(self, x: Data) -> tuple[Tensor, Sticks]:
         """Checked features, and the sticks that the current parameters make."""
-        strength = None if self.excess_coupling is None else 1 + widen(self.excess_coupling)
-        tree = self.tree.to(self.weight.device)
+        tree, strength = self.tree.to(self.weight.device), self.coupling
         sticks = Sticks(tree, self.weight, self.bias, strength, centered=strength is None)
         return as_features("x", x, self.weight), sticks
 

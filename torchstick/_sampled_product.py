@@ -4,6 +4,7 @@ import functools
 import warnings
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -32,14 +33,21 @@ class SampledProduct(torch.autograd.Function):
         input, weight, rows, columns = ctx.saved_tensors
         grad_input = grad_weight = None
         if ctx.needs_input_grad[0]:
-            grad_input = sum_rows(weight, columns, grad, rows, len(input))
+            grad_input = _sum_rows(weight, columns, grad, rows, len(input))
         if ctx.needs_input_grad[1]:
-            columns, by_column = columns.sort(stable=True)
-            grad_weight = sum_rows(input, rows[by_column], grad[by_column], columns, len(weight))
+            grad_weight = sum_by_column(input, rows, columns, grad, len(weight))
         return grad_input, grad_weight, None, None
 
 
-def sum_rows(table: Tensor, index: Tensor, scale: Tensor, groups: Tensor, num_groups: int) -> Tensor:
+def sum_by_column(input: Tensor, rows: Tensor, columns: Tensor, scale: Tensor, num_columns: int) -> Tensor:
+    """For each column, the sum of ``scale * input[rows]`` over its pairs."""
+    # NumPy sorts short integers by radix, several times faster than torch compares them.
+    short = num_columns <= 2**16
+    order = torch.from_numpy(columns.numpy().astype(np.uint16).argsort(kind="stable")) if short else columns.argsort(stable=True)
+    return _sum_rows(input, rows.index_select(0, order), scale.index_select(0, order), columns, num_columns)
+
+
+def _sum_rows(table: Tensor, index: Tensor, scale: Tensor, groups: Tensor, num_groups: int) -> Tensor:
     """For each of the sorted ``groups``, the sum of ``scale * table[index]``. Every output is written once."""
     if not torch.is_grad_enabled():
         table = table.detach()  # or embedding_bag prepares for a backward pass of its own

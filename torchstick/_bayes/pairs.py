@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .._runtime import row_blocks
-from .._sampled_product import SampledProduct, sum_rows
+from .._sampled_product import SampledProduct, sum_by_column
 from .._targets import Targets
 from .._tree.scans import paths
 from .._tree.structure import StickTree
@@ -59,8 +58,7 @@ class Pairs:
     def combine(self, inputs: Tensor, scale: Tensor) -> Tensor:
         """``(S, F)``, each stick's sum of ``scale * inputs`` over its pairs: the transpose of :meth:`dot`."""
         if self._is_sparse:
-            order = self._by_stick
-            return sum_rows(inputs, self.rows[order], scale[order], self.sticks, self.num_sticks)
+            return sum_by_column(inputs, self.rows, self.sticks, scale, self.num_sticks)
         return scale.new_zeros(self.num_sticks, self.num_rows).index_put_((self.sticks, self.rows), scale) @ inputs
 
     def costs(self, mean: Tensor, var: Tensor, bound: str) -> Tensor:
@@ -73,7 +71,7 @@ class Pairs:
 
         Yields ``(G,)`` sticks, ``(G, size)`` pair numbers, and which of those are not padding.
         """
-        counts = self.sticks.bincount(minlength=self.num_sticks)
+        counts, by_stick = self.sticks.bincount(minlength=self.num_sticks), self.sticks.argsort(stable=True)
         size = min(len(self.sticks) // max(int(counts.count_nonzero()), 1) + 1, 256)
         per_stick = (counts + size - 1) // size
         sticks = torch.repeat_interleave(per_stick)
@@ -82,11 +80,7 @@ class Pairs:
         slots = stop - counts[sticks, None] + size * rank[:, None] + torch.arange(size, device=sticks.device)
         for part in row_blocks(len(sticks), 2**21 // (width * (size + width))):
             real = slots[part] < stop[part]
-            yield sticks[part], self._by_stick[slots[part] * real], real
-
-    @cached_property
-    def _by_stick(self) -> Tensor:
-        return self.sticks.argsort(stable=True)
+            yield sticks[part], by_stick[slots[part] * real], real
 
     @property
     def _is_sparse(self) -> bool:

@@ -8,11 +8,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import blobs, both_sticks, every_covariance, fitted_head, peak_bytes
+from sklearn.linear_model import LogisticRegression
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchstick as ts
+from torchstick._bayes.scores import SCORE_SCALE
 from torchstick.bounds import BOUNDS
 
 TIGHT = {"tol": 1e-12, "progress": False}
@@ -90,7 +92,9 @@ def test_fit_ends_where_the_training_loss_is_flat(sticks, covariance, classes, d
     head.fit(x, y, max_passes=1000, **TIGHT)
     head(x, y, reduction="sum").backward()
     assert all(
-        tensor.grad.abs().max() < 1e-3 for tensor in (head.mean, head.log_scale, head.shear) if tensor is not None
+        tensor.grad.abs().max() < 1e-3
+        for tensor in (head.mean, head.log_scale, head.shear)
+        if isinstance(tensor, nn.Parameter)
     )
 
 
@@ -124,12 +128,9 @@ def test_the_first_fit_builds_the_tree_unless_one_was_given():
 
 
 def test_offsets_are_a_softmax_regression():
-    from sklearn.linear_model import LogisticRegression
-
-    from torchstick._bayes.scores import SCORE_SCALE
-
     x, y = blobs()
-    head = fitted_head(x, y, bias=False)
+    head = ts.BayesianStickBreakingHead(3, 4, False, dtype=torch.float64)
+    head.fit(x, y, **TIGHT)
     peer = LogisticRegression(C=SCORE_SCALE**2 / x.square().sum(1).mean().item(), fit_intercept=False, tol=1e-10)
     assert_close(head.score_weight, torch.tensor(peer.fit(x, y).coef_), atol=5e-3, rtol=0)
 

@@ -32,7 +32,7 @@ def random_head(node, sticks, covariance, **options):
     head = ts.BayesianStickBreakingHead(4, tree.num_classes, **options)
     head.fit(*blobs(20, 4, tree.num_classes), tol=1e9, progress=False)  # for a centre and a basis
     with torch.no_grad():
-        for parameter in head.parameters():
+        for parameter in (head.mean, *head.parameters()):
             parameter.normal_(std=0.4)
     return head
 
@@ -89,6 +89,21 @@ def test_loss_matches_the_oracle(node, sticks, covariance, path, device, monkeyp
         target, options = loss_case(case, len(x), head.num_classes, device)
         expected = oracle_loss(oracle_log_likelihoods(node, head, x), head.kl() / 50, target, **options)
         assert_same_function(head(x, target, **options), expected, [x, *head.parameters()])
+
+
+@shapes("small tree", "uneven")
+@both_sticks
+def test_a_head_that_was_never_fitted(node, sticks):
+    tree = ts.StickTree.from_nested(node)
+    head = ts.BayesianStickBreakingHead(4, tree.num_classes, num_data=50, tree=tree, sticks=sticks).double()
+    x, target = torch.randn(5, 4, dtype=torch.float64, requires_grad=True), torch.arange(5)
+    expected = oracle_loss(oracle_log_likelihoods(node, head, x), head.kl() / 50, target)
+    assert_same_function(head(x, target), expected, [x, *head.parameters()])
+
+    def loss(x, log_scale):
+        return torch.func.functional_call(head, {"log_scale": log_scale}, (x, target))
+
+    assert torch.autograd.gradgradcheck(loss, (x, head.log_scale), fast_mode=True)
 
 
 @every_covariance
@@ -227,7 +242,9 @@ def test_a_masked_class():
     head.fit(x, y, progress=False)
     assert head.calibrate(x, y)(x)[:, 4].exp().sum() == 0
     head(x, y).backward()
-    assert all(values.isfinite().all() for values in (*head.uncertainty(x), head.mean.grad, head.score_weight.grad))
+    assert all(
+        values.isfinite().all() for values in (*head.uncertainty(x), head.log_scale.grad, head.score_weight.grad)
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,12 @@
 """What the surroundings of a call allow: its precision, and whether it may look at values."""
 
+import math
+
 import torch
 from torch import Tensor
+
+# Hot exponentials are taken in base 2, which torch vectorises well on every CPU.
+LOG2_E = 1 / math.log(2)
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -21,29 +21,38 @@ def sampled_product(input: Tensor, weight: Tensor, rows: Tensor, columns: Tensor
 
 
 class SampledProduct(torch.autograd.Function):
-    """:func:`sampled_product`. Each gradient is a weighted sum of rows, and itself differentiable."""
+    """:func:`sampled_product` of ``input``, or of its square.
+
+    Each gradient is a weighted sum of rows, and itself differentiable. Squaring in here saves autograd three
+    temporaries of the input's size.
+    """
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-        ctx.save_for_backward(input, weight, rows, columns)
-        return sampled_product(input.detach(), weight.detach(), rows, columns)
+    def forward(ctx: Any, input: Tensor, weight: Tensor, rows: Tensor, columns: Tensor, squared: bool) -> Tensor:
+        operand = input * input if squared else input
+        ctx.save_for_backward(input, operand, weight, rows, columns)
+        ctx.squared = squared
+        return sampled_product(operand.detach(), weight.detach(), rows, columns)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        input, weight, rows, columns = ctx.saved_tensors
+        input, operand, weight, rows, columns = ctx.saved_tensors
         grad_input = grad_weight = None
         if ctx.needs_input_grad[0]:
-            grad_input = _sum_rows(weight, columns, grad, rows, len(input))
+            grad_input = _sum_rows(weight, columns, 2 * grad if ctx.squared else grad, rows, len(input))
+            grad_input = grad_input.mul_(input) if ctx.squared else grad_input
         if ctx.needs_input_grad[1]:
-            grad_weight = sum_by_column(input, rows, columns, grad, len(weight))
-        return grad_input, grad_weight, None, None
+            operand = input * input if ctx.squared and torch.is_grad_enabled() else operand
+            grad_weight = sum_by_column(operand, rows, columns, grad, len(weight))
+        return grad_input, grad_weight, None, None, None
 
 
 def sum_by_column(input: Tensor, rows: Tensor, columns: Tensor, scale: Tensor, num_columns: int) -> Tensor:
     """For each column, the sum of ``scale * input[rows]`` over its pairs."""
-    # NumPy sorts short integers by radix, several times faster than torch compares them.
-    short = num_columns <= 2**16
-    order = torch.from_numpy(columns.numpy().astype(np.uint16).argsort(kind="stable")) if short else columns.argsort(stable=True)
+    if num_columns <= 2**16:  # NumPy sorts short integers by radix, several times faster than torch compares them
+        order = torch.from_numpy(columns.numpy().astype(np.uint16).argsort(kind="stable"))
+    else:
+        order = columns.argsort(stable=True)
     return _sum_rows(input, rows.index_select(0, order), scale.index_select(0, order), columns, num_columns)
 
 

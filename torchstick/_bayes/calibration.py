@@ -1,50 +1,56 @@
-"""Calibrating the predictive on held-out rows."""
+"""Calibrating the predictive on held-out rows.
+
+A posterior wide enough to notice strange rows is underconfident on familiar ones, and its point estimate is the
+opposite. So the calibrated probabilities are proportional to predictive^a * point^b, with a and b fitted.
+Temperature scaling of either is a special case, and the fit is convex.
+"""
 
 import torch
 from torch import Tensor
 
 from .._likelihood import charge
 from .._targets import Targets
-from .._tree.structure import StickTree
+from .._tree.scans import LOG_ZERO
 from .model import BayesianSticks
 from .predictive import log_predictive
 from .rows import Rows, Stream
 
-
-def calibrated(tree: StickTree, mean: Tensor, var: Tensor, calibration: Tensor) -> Tensor:
-    """The log-predictive with its variances scaled, and then tempered. ``calibration`` is both factors' logarithms."""
-    log_var_scale, log_temperature = calibration.unbind()
-    return temper(log_predictive(tree, mean, var * log_var_scale.exp()), log_temperature)
+UNCALIBRATED = (1.0, 0.0)
 
 
-def temper(log_probs: Tensor, log_temperature: Tensor) -> Tensor:
-    return (log_probs * (-log_temperature).exp()).log_softmax(-1)
+def pool(predictive: Tensor, point: Tensor, exponents: Tensor) -> Tensor:
+    """``(N, K)`` log-probabilities from two sets of them. A masked class stays masked whatever the exponents."""
+    masked = predictive < LOG_ZERO / 2
+    pooled = exponents[0] * predictive.masked_fill(masked, 0) + exponents[1] * point.masked_fill(masked, 0)
+    return pooled.masked_fill(masked, LOG_ZERO).log_softmax(-1)
 
 
 def fit_calibration(model: BayesianSticks, data: Stream[Rows], rows: int) -> Tensor:
-    """The most probable calibration. A standard normal prior keeps it finite when every row is classified right."""
-    moments = data.map(lambda block: (model.moments(block[0]), block[1]), 2 * rows * model.tree.num_sticks)
-    calibration = model.prior_log_scale.new_zeros(2)
+    """The most probable exponents. A standard normal prior keeps them finite when every row is classified right."""
+
+    def prepare(block: Rows) -> tuple[Tensor, Tensor, Targets]:
+        logits = model.logits(block[0])
+        return log_predictive(model.tree, logits.mean, logits.var), model.point_estimate(logits), block[1]
+
+    blocks = data.map(prepare, 2 * rows * model.tree.num_classes)
+    start = model.prior_log_scale.new_tensor(UNCALIBRATED)
+    exponents = start.clone()
 
     def objective() -> Tensor:
-        loss, grad = calibration.new_zeros((), dtype=torch.float64), torch.zeros_like(calibration)
+        loss, grad = start.new_zeros((), dtype=torch.float64), torch.zeros_like(start)
 
-        def add(block: tuple[tuple[Tensor, Tensor], Targets]) -> None:
-            (mean, var), targets = block
-            with torch.enable_grad():
-                trial = calibration.detach().requires_grad_()
-                costs = -calibrated(model.tree, mean, var, trial)
-                losses = (
-                    costs.gather(1, targets.values[:, None]) if targets.is_labels else charge(targets.values, costs)
-                )
-                total = losses.sum(dtype=loss.dtype)
-                grad.add_(torch.autograd.grad(total, trial)[0])
-            loss.add_(total)
+        @torch.enable_grad()
+        def add(block: tuple[Tensor, Tensor, Targets]) -> None:
+            predictive, point, targets = block
+            trial = exponents.detach().requires_grad_()
+            costs = -pool(predictive, point, trial)
+            losses = costs.gather(1, targets.values[:, None]) if targets.is_labels else charge(targets.values, costs)
+            grad.add_(torch.autograd.grad(losses.sum(), trial)[0])
+            loss.add_(losses.detach().sum(dtype=loss.dtype))
 
-        moments.accumulate(add, loss, grad)
-        calibration.grad = (grad + calibration) / rows
-        return (loss + calibration.square().sum() / 2) / rows
+        blocks.accumulate(add, loss, grad)
+        exponents.grad = (grad + exponents - start) / rows
+        return (loss + (exponents - start).square().sum() / 2) / rows
 
-    optimizer = torch.optim.LBFGS([calibration], max_iter=30, tolerance_change=1e-7, line_search_fn="strong_wolfe")
-    optimizer.step(objective)
-    return calibration.detach()
+    torch.optim.LBFGS([exponents], max_iter=40, tolerance_change=1e-8, line_search_fn="strong_wolfe").step(objective)
+    return exponents.detach()

@@ -11,7 +11,6 @@ from .._tree.structure import StickTree
 from ..bounds._expected import turn_costs
 from .model import BayesianSticks
 from .pairs import Pairs
-from .weights import with_ones
 
 
 def negative_elbo(
@@ -25,7 +24,8 @@ def negative_elbo(
         if by_pairs:
             return _pair_losses(model, features[rows], targets[rows], bound)
         noise = None if feature_var is None else without_padding(feature_var[rows], targets[rows])
-        return expected_row_losses(model.tree, *model.moments(features[rows], noise), targets[rows], bound)
+        mean, var, _ = model.logits(features[rows], noise)
+        return expected_row_losses(model.tree, mean, var, targets[rows], bound)
 
     reads_paths = by_pairs and model.score_weight is None
     losses = in_blocks(block, features, model.tree.depth if reads_paths else model.values_per_row)
@@ -52,10 +52,19 @@ def add_kl(targets: Targets, losses: Tensor, share: Tensor) -> Tensor:
 
 def _pair_losses(model: BayesianSticks, features: Tensor, targets: Targets, bound: str) -> Tensor:
     """``(N,)`` losses from the sticks on each label's path alone."""
-    pairs, weights = Pairs.of(model.tree, targets, features.dtype), model.weights
-    inputs = with_ones(features, model.centre)
-    mean = pairs.dot(inputs, weights.mean)
-    var = pairs.dot(weights.along_axes(inputs).square(), weights.axis_variances)
-    if model.score_weight is not None:
-        mean = mean + pairs.pick(model.offsets(features))
+    pairs, weights, width = Pairs.of(model.tree, targets, features.dtype), model.weights, model.in_features
+
+    def products(inputs: Tensor, table: Tensor, squared: bool = False) -> Tensor:
+        """With the biases' input of 1 left implicit, which saves a copy of the features."""
+        result = pairs.dot(inputs, table[:, :width].contiguous(), squared)
+        return result if model.centre is None else result + table[:, width].gather(0, pairs.sticks)
+
+    inputs = features - model.centre if model.is_fitted and model.centre is not None else features
+    rotated = inputs if weights.axes is None else inputs @ weights.axes[:width, :width]
+    var = products(rotated, weights.axis_variances, squared=True)
+    if model.score_weight is None:
+        mean = products(inputs, weights.mean)
+    else:
+        mean = pairs.offsets(model.tree, model.scores(features))
+        mean = mean + products(inputs, weights.mean) if model.is_fitted else mean
     return features.new_zeros(len(features)).index_add(0, pairs.rows, pairs.costs(mean, var, bound))

@@ -15,18 +15,13 @@ from tqdm import tqdm
 from .._runtime import full_precision
 from .._tree.clustering import cluster
 from .._tree.structure import from_layout
+from .evidence import ascend_with_evidence
 from .model import BayesianSticks
-from .pairs import Pairs
-from .precision import Diagonal, Full
 from .prior import LOGIT_SCALE
+from .problem import Problem, Step
 from .rows import Rows, Stream
 from .scores import fit_scores
-from .solver import Belief, Design, Point, ascend, evaluate
 from .summary import summarise
-from .weights import GaussianWeights, with_ones
-
-# How far the evidence may move the prior's scale from the default, either way.
-EVIDENCE_RANGE = 10.0
 
 
 class ConvergenceWarning(UserWarning):
@@ -71,32 +66,18 @@ def outside_autograd(like: Tensor) -> Iterator[None]:
 
 
 def fit(model: BayesianSticks, data: Stream[Rows], rows: int, plan: Plan) -> tuple[BayesianSticks, FitReport]:
-    """Start from the prior."""
+    """Start from the prior. The evidence would take that of coupled sticks to zero, since their offsets fit already."""
     model, basis, converged = _adapt_to_data(model, data, rows, plan)
-    design = _design(model, data, rows, basis)
-    start = _prior_belief(model, plan)
-    point = evaluate(
-        design, start.mean.expand_as(model.weights.mean).contiguous(), _for_each_stick(start, model), plan.bound
-    )
-    if plan.sets_prior and model.sticks == "linear":
-        steps = _with_evidence(model, design, point, plan)
-    else:
-        steps = _with_prior(model, design, point, start, plan)
-    del point
-    return _finish(steps, basis, plan, converged)
+    problem = Problem.of(model, basis, data, rows, plan.bound, plan.tol)
+    by_evidence = plan.sets_prior and model.sticks == "linear"
+    return _solve(problem, ascend_with_evidence(problem) if by_evidence else problem.ascend(), plan, converged)
 
 
 def update(model: BayesianSticks, data: Stream[Rows], rows: int, plan: Plan) -> tuple[BayesianSticks, FitReport]:
     """Start from the posterior, which is also the prior."""
-    weights = model.weights
-    basis = None if weights.is_full else weights.axes
-    precision = (Full if weights.is_full else Diagonal).of(weights)
-    start: Belief[Any] = Belief(
-        (weights.mean if basis is None else weights.mean @ basis).to(precision.value), precision
-    )
-    design = _design(model, data, rows, basis)
-    point = evaluate(design, start.mean, start.precision, plan.bound)
-    return _finish(_with_prior(model, design, point, start, plan), basis, plan)
+    basis = None if model.weights.is_full else model.weights.axes
+    problem = Problem.of(model, basis, data, rows, plan.bound, plan.tol)
+    return _solve(problem, problem.ascend(problem.posterior()), plan, converged=True)
 
 
 def _adapt_to_data(
@@ -114,7 +95,7 @@ def _adapt_to_data(
         model = replace(model, prior_log_scale=like.new_tensor(math.log(LOGIT_SCALE[model.sticks] / summary.radius)))
     if plan.trains_scores:
         with plan.bar("scores") as bar:
-            weight, bias, converged = fit_scores(data, summary, centre, has_bias, plan.max_passes, bar)
+            weight, bias, converged = fit_scores(data, summary, centre, has_bias, plan.max_passes, plan.tol, bar)
         model = replace(model, score_weight=weight, score_bias=bias if has_bias else None)
     basis = summary.axes if plan.covariance == "shared" else None
     if has_bias:
@@ -123,82 +104,19 @@ def _adapt_to_data(
     return model, basis, converged
 
 
-def _design(model: BayesianSticks, data: Stream[Rows], rows: int, basis: Tensor | None) -> Stream[Design]:
-    dtype = torch.float64 if model.weights.is_full else model.weights.mean.dtype
-
-    def prepare(block: Rows) -> Design:
-        features, targets = block
-        inputs, pairs = with_ones(features, model.centre).to(dtype), Pairs.of(model.tree, targets, dtype)
-        offsets = 0.0 if model.score_weight is None else pairs.pick(model.offsets(features)).to(dtype)
-        return Design(inputs if basis is None else inputs @ basis, pairs, offsets)
-
-    return data.map(prepare, rows * (model.in_features + 8 * model.tree.depth))
-
-
-def _prior_belief(model: BayesianSticks, plan: Plan) -> Belief[Any]:
-    prior, kind = model.prior(), Full if plan.covariance == "full" else Diagonal
-    precision = kind.from_diagonal(
-        (-2 * prior.log_scale).exp() + model.weights.mean.new_zeros(1, model.weights.mean.shape[1])
-    )
-    return Belief(prior.mean.to(precision.value), precision)
-
-
-def _for_each_stick(prior: Belief[Any], model: BayesianSticks) -> Any:
-    value = prior.precision.value
-    return type(prior.precision)(value.expand(model.tree.num_sticks, *value.shape[1:]).contiguous())
-
-
-Step = tuple[BayesianSticks, Point[Any], float]  # the model that holds the prior, a posterior, and its ELBO
-
-
-def _with_prior(
-    model: BayesianSticks, design: Stream[Design], point: Point[Any], prior: Belief[Any], plan: Plan
-) -> Iterator[Step]:
-    yield model, point, float(point.elbo(prior).sum())
-    points = ascend(design, point, prior, plan.bound, plan.tol)
-    for point in points:
-        yield model, point, float(point.elbo(prior).sum())
-
-
-def _with_evidence(model: BayesianSticks, design: Stream[Design], point: Point[Any], plan: Plan) -> Iterator[Step]:
-    """Alternate between a rough posterior and MacKay's update of the prior's scale, and then refine the best."""
-    default, reach, width = model.prior_log_scale, math.log(EVIDENCE_RANGE), model.in_features
-    rough, best = replace(plan, tol=max(plan.tol, 1e-3)), (model, point, -math.inf)
-    while True:
-        for step in _with_prior(model, design, point, _prior_belief(model, plan), rough):
-            yield step
-        if not step[2] > best[2] + 1e-4 * abs(step[2]):
-            model, point, _ = max(best, step, key=lambda candidate: candidate[2])
-            break
-        best, point = step, step[1]
-        variances = point.precision.marginal_variances()[:, :width]
-        determined = (1 - variances * (-2 * model.prior_log_scale).exp()).sum()
-        log_scale = ((point.mean[:, :width].square().sum() / determined).log() / 2).to(default)
-        log_scale = log_scale.where(log_scale.isfinite(), model.prior_log_scale)
-        model = replace(model, prior_log_scale=log_scale.clamp(default - reach, default + reach))
-    del best, step
-    yield from _with_prior(model, design, point, _prior_belief(model, plan), plan)
-
-
-def _finish(
-    steps: Iterator[Step], basis: Tensor | None, plan: Plan, converged: bool = True
-) -> tuple[BayesianSticks, FitReport]:
-    model, point, elbo = next(steps)
-    trace = [elbo]
+def _solve(problem: Problem, steps: Iterator[Step], plan: Plan, converged: bool) -> tuple[BayesianSticks, FitReport]:
+    best = next(steps)
+    trace = [best.elbo]
     with plan.bar("posterior") as bar:
         for step in islice(steps, plan.max_passes):
-            if step[2] >= elbo:
-                model, point, elbo = step
-            trace.append(elbo)
-            bar.set_postfix(elbo=f"{elbo:.6g}", refresh=False)
+            best = step if step.elbo >= best.elbo else best
+            trace.append(best.elbo)
+            bar.set_postfix(elbo=f"{best.elbo:.6g}", refresh=False)
             bar.update()
-    if not math.isfinite(elbo):
-        raise ValueError(f"the ELBO is {elbo}: the features, the prior or the class scores are too large")
+    if not -1e29 < best.elbo < math.inf:
+        raise ValueError(f"the ELBO is {best.elbo:.3g}: a label's class is masked, or the features or scores overflow")
     report = FitReport(trace, converged and len(trace) <= plan.max_passes)
     if not report.converged:
         message = f"the fit did not converge in max_passes={plan.max_passes}; raise that, or tol"
-        warnings.warn(message, ConvergenceWarning, stacklevel=5)
-    weights: GaussianWeights = point.precision.to_weights(point.mean)
-    if basis is not None:
-        weights = GaussianWeights(weights.mean @ basis.T, weights.log_scale, basis)
-    return replace(model, weights=weights), report
+        warnings.warn(message, ConvergenceWarning, stacklevel=4)
+    return problem.solution(best), report

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._checks import Data, as_features, check_masses
@@ -31,5 +32,5 @@ def gaussian_kl(shift: Tensor, var: Tensor, log_scale: Tensor, prior_log_scale: 
     ``shift`` is the difference of the means and ``var`` the marginal variance. ``log_scale`` must sum to half the
     log-determinant of the covariance.
     """
-    precision = (-2 * shift.new_ones(()) * prior_log_scale).exp()
-    return (var + shift.square()) * (precision / 2) - log_scale + (prior_log_scale - 0.5)
+    half_precision = (-2 * shift.new_ones(()) * prior_log_scale).exp() / 2
+    return torch.addcmul(prior_log_scale - 0.5 - log_scale, var + shift * shift, half_precision)

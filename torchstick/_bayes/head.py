@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,27 +12,25 @@ from torch import Tensor, nn
 from .._checks import Data, as_features, as_floats, check_choice, check_linear, check_positive, check_size
 from .._kernels.reference import block_values
 from .._likelihood import log_probabilities
-from .._output_layer import OutputLayer, count_draws
+from .._output_layer import count_draws
 from .._runtime import full_precision, is_traced, row_blocks, wide_dtype, widen
 from .._targets import read_targets
-from .._tree.structure import StickTree
-from ..bounds import BOUNDS, DEFAULT_BOUND
 from . import fitting
-from .calibration import calibrated, fit_calibration
+from .calibration import fit_calibration, pool
 from .elbo import negative_elbo
 from .fitting import FitReport, Plan
 from .gaussian import Gaussian, as_moments
-from .model import BayesianSticks
+from .model import BayesianSticks, Logits
 from .predictive import Uncertainty, log_predictive, predictive_and_uncertainty
 from .rows import Rows, Stream, read_rows
+from .state import BayesianState
 from .summary import count_rows
-from .weights import GaussianWeights, check_covariance
 
 Features = Tensor | Gaussian
 Source = Data | Iterable[Any]
 
 
-class BayesianStickBreakingHead(OutputLayer):
+class BayesianStickBreakingHead(BayesianState):
     """An output layer with a Gaussian posterior over each stick's weights.
 
     ``head(x)`` is the log of the posterior predictive, and ``head(x, target)`` the negative ELBO of a
@@ -68,51 +65,6 @@ class BayesianStickBreakingHead(OutputLayer):
         torch.Size([200])
     """
 
-    prior_log_scale: Tensor
-    centre: Tensor | None
-    basis: Tensor | None
-    calibration: Tensor
-
-    def __init__(
-        self,
-        in_features: int,
-        num_classes: int,
-        bias: bool = True,
-        *,
-        num_data: int | None = None,
-        tree: StickTree | None = None,
-        sticks: str = "coupled",
-        bound: str = DEFAULT_BOUND,
-        covariance: str = "shared",
-        prior_scale: float | None = None,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        start = StickTree.balanced(num_classes) if tree is None else tree
-        super().__init__(in_features, num_classes, bias, start, device, dtype)
-        num_sticks, width, coupled = self.tree.num_sticks, self.in_features + bool(bias), sticks == "coupled"
-        check_choice("sticks", sticks, ("coupled", "linear"))
-        check_choice("bound", bound, BOUNDS)
-        check_covariance(covariance, num_sticks, width)
-        self.sticks, self.bound, self.covariance = sticks, bound, covariance
-        self.num_data = num_data
-        self._given_scale = None if prior_scale is None else check_positive("prior_scale", prior_scale)
-        self._builds_tree = tree is None
-
-        def empty(*shape: int) -> Tensor:
-            return torch.empty(shape, device=device, dtype=dtype)
-
-        self.mean = nn.Parameter(empty(num_sticks, width))
-        self.log_scale = nn.Parameter(empty(num_sticks, width))
-        self.shear = nn.Parameter(empty(num_sticks, width, width)) if covariance == "full" else None
-        self.score_weight = nn.Parameter(empty(num_classes, in_features)) if coupled else None
-        self.score_bias = nn.Parameter(empty(num_classes)) if coupled and bias else None
-        self.register_buffer("basis", empty(width, width) if covariance == "shared" else None)
-        self.register_buffer("centre", empty(in_features) if bias else None)
-        self.register_buffer("prior_log_scale", empty())
-        self.register_buffer("calibration", empty(2))
-        self.reset_parameters()
-
     @classmethod
     def from_softmax(cls, linear: nn.Linear, **options: Any) -> BayesianStickBreakingHead:
         """A coupled head whose offsets are a copy of a trained layer. ``fit`` keeps them, and adds the posterior.
@@ -121,42 +73,11 @@ class BayesianStickBreakingHead(OutputLayer):
         """
         check_linear(linear)
         check_choice("sticks", options.get("sticks", "coupled"), ("coupled",))
-        options = {"device": linear.weight.device, "dtype": linear.weight.dtype} | options
+        options = {"device": linear.weight.device, "dtype": linear.weight.dtype, **options}
         head = cls(linear.in_features, linear.out_features, linear.bias is not None, **options)
         head._store(score_weight=linear.weight, score_bias=linear.bias)
         head._trains_scores = False
         return head.train(linear.training)
-
-    @torch.no_grad()
-    def reset_parameters(self) -> None:
-        """Make the posterior the prior, and forget any fit and calibration. The tree stays."""
-        self._counted_rows, self._is_rotated, self._is_calibrated = 0, False, False
-        self._trains_scores = self.score_weight is not None
-        for tensor in (self.shear, self.score_bias, self.centre, self.calibration):
-            if tensor is not None:
-                tensor.zero_()
-        if self.basis is not None:
-            self.basis.zero_().diagonal().fill_(1)
-        bound = 1 / math.sqrt(self.in_features)
-        if self.score_weight is not None:
-            self.score_weight.uniform_(-bound, bound)
-        self.prior_log_scale.fill_(math.log(self._given_scale or bound))
-        prior = self._model().prior()
-        self._store(mean=prior.mean, log_scale=prior.log_scale)
-
-    @property
-    def num_data(self) -> int | None:
-        """As given or assigned; otherwise the number of rows that ``fit`` and ``update`` have seen."""
-        return self._given_rows or self._counted_rows or None
-
-    @num_data.setter
-    def num_data(self, value: int | None) -> None:
-        self._given_rows = None if value is None else check_size("num_data", value)
-
-    @property
-    def prior_scale(self) -> float:
-        """The prior's present standard deviation of a weight."""
-        return math.exp(self.prior_log_scale.item())
 
     def forward(
         self,
@@ -172,8 +93,12 @@ class BayesianStickBreakingHead(OutputLayer):
         The options are those of :class:`StickBreakingHead`. The mean gains KL / num_data, and the other
         reductions that much for each row that is not ignored.
         """
+
+        def predictive(model: BayesianSticks, logits: Logits) -> list[Tensor]:
+            return [self._calibrated(model, logits, log_predictive(model.tree, logits.mean, logits.var))]
+
         if target is None:
-            return self._by_rows(x, lambda mean, var: [self._predictive(mean, var)])[0]
+            return self._by_rows(x, predictive)[0]
         if self.num_data is None:
             raise ValueError("training needs num_data, the number of training rows, to scale the KL; got None")
         model, features, noise, shape = self._bind(x)
@@ -188,18 +113,22 @@ class BayesianStickBreakingHead(OutputLayer):
 
     def stick_moments(self, x: Features) -> Gaussian:
         """The ``(*, K-1)`` posterior means and variances of the log-odds."""
-        return Gaussian(*self._by_rows(x, lambda mean, var: [mean, var]))
+        return Gaussian(*self._by_rows(x, lambda _, logits: [logits.mean, logits.var]))
 
     def uncertainty(self, x: Features) -> Uncertainty:
         """The posterior's uncertainty about each row. ``calibrate`` does not change it."""
-        return Uncertainty(*self._by_rows(x, lambda mean, var: predictive_and_uncertainty(self.tree, mean, var)[1]))
+
+        def entropies(model: BayesianSticks, logits: Logits) -> Uncertainty:
+            return predictive_and_uncertainty(model.tree, logits.mean, logits.var)[1]
+
+        return Uncertainty(*self._by_rows(x, entropies))
 
     def log_probs_and_uncertainty(self, x: Features) -> tuple[Tensor, Uncertainty]:
         """``head(x)`` and ``head.uncertainty(x)``, for the price of one set of matrix products."""
 
-        def both(mean: Tensor, var: Tensor) -> list[Tensor]:
-            log_probs, uncertainty = predictive_and_uncertainty(self.tree, mean, var)
-            return [self._predictive(mean, var) if self._is_calibrated else log_probs, *uncertainty]
+        def both(model: BayesianSticks, logits: Logits) -> list[Tensor]:
+            log_probs, uncertainty = predictive_and_uncertainty(model.tree, logits.mean, logits.var)
+            return [self._calibrated(model, logits, log_probs), *uncertainty]
 
         log_probs, *uncertainty = self._by_rows(x, both)
         return log_probs, Uncertainty(*uncertainty)
@@ -226,7 +155,7 @@ class BayesianStickBreakingHead(OutputLayer):
             )
         with full_precision(features):
             logits = features @ weight.to(features).mT + bias[..., None, :]
-            logits = logits if model.score_weight is None else logits + model.offsets(features)
+            logits = logits if model.score_weight is None else logits + model.offsets(model.scores(features))
         return log_probabilities(model.tree, logits).view(*bias.shape[:-1], *shape, self.num_classes)
 
     def fit(
@@ -264,8 +193,8 @@ class BayesianStickBreakingHead(OutputLayer):
             data, rows = self._read(features, labels, distributed, at_least=1)
             model, report = fitting.fit(self._model(), data, rows, plan)
             self._adopt(model)
-            self.calibration.zero_()
-        self._counted_rows, self._builds_tree, self._is_calibrated = rows, False, False
+            self._set_calibration(None)
+        self._counted_rows, self._builds_tree = rows, False
         return report
 
     def update(
@@ -294,64 +223,15 @@ class BayesianStickBreakingHead(OutputLayer):
     def calibrate(
         self, features: Source, labels: Data | None = None, *, distributed: bool = True
     ) -> BayesianStickBreakingHead:
-        """Fit ``head(x)`` to held-out rows, by a factor on the variances and a temperature. Returns the head.
+        """Fit ``head(x)`` to held-out rows, and return the head.
 
-        The arguments are those of :meth:`fit`.
+        The probabilities become proportional to predictive^a * point^b, where the point estimate is the softmax
+        layer, or the mean weights of linear sticks. The arguments are those of :meth:`fit`.
         """
         with fitting.outside_autograd(self.mean):
             data, rows = self._read(features, labels, distributed, at_least=1)
-            self._store(calibration=fit_calibration(self._model(), data, rows))
-        self._is_calibrated = True
+            self._set_calibration(fit_calibration(self._model(), data, rows))
         return self
-
-    def get_extra_state(self) -> Tensor:
-        flags = [self._builds_tree, self._trains_scores, self._is_rotated, self._is_calibrated]
-        return torch.tensor([self.num_data or 0, *flags], device="cpu")
-
-    def set_extra_state(self, state: Tensor) -> None:
-        self._counted_rows, *flags = state.tolist()
-        self._builds_tree, self._trains_scores, self._is_rotated, self._is_calibrated = map(bool, flags)
-
-    def extra_repr(self) -> str:
-        return (
-            f"in_features={self.in_features}, num_classes={self.num_classes}, bias={self.centre is not None}, "
-            f"sticks={self.sticks!r}, bound={self.bound!r}, covariance={self.covariance!r}, tree={self.tree}"
-        )
-
-    def _model(self) -> BayesianSticks:
-        axes = self.basis if self._is_rotated else None
-        if self.shear is not None:
-            axes = self.shear.triu(1) + torch.eye(self.shear.shape[-1], device=self.shear.device).to(self.shear)
-        axes, centre, score_weight, score_bias = (
-            None if tensor is None else widen(tensor)
-            for tensor in (axes, self.centre, self.score_weight, self.score_bias)
-        )
-        weights, tree = GaussianWeights(widen(self.mean), widen(self.log_scale), axes), self.tree.to(self.mean.device)
-        return BayesianSticks(tree, weights, widen(self.prior_log_scale), centre, score_weight, score_bias)
-
-    def _adopt(self, model: BayesianSticks) -> None:
-        weights = model.weights
-        self._store(
-            mean=weights.mean,
-            log_scale=weights.log_scale,
-            shear=weights.axes.triu(1) if weights.axes is not None and weights.is_full else None,
-            basis=None if weights.is_full else weights.axes,
-            centre=model.centre,
-            score_weight=model.score_weight,
-            score_bias=model.score_bias,
-            prior_log_scale=model.prior_log_scale,
-        )
-        self.tree, self._is_rotated = model.tree, weights.axes is not None and not weights.is_full
-
-    @torch.no_grad()
-    def _store(self, **values: Tensor | None) -> None:
-        """In place, so that optimizers and DDP keep hold of the parameters; and all of them or none."""
-        pairs = [(getattr(self, name), value) for name, value in values.items() if value is not None]
-        for own, value in pairs:
-            if own.dtype == torch.float16 and not own.is_meta and (value.to(own.dtype).isinf() > value.isinf()).any():
-                raise ValueError("the fitted values overflow float16; rescale the features or use a float32 head")
-        for own, value in pairs:
-            own.copy_(value)
 
     def _bind(self, x: Features) -> tuple[BayesianSticks, Tensor, Tensor | None, tuple[int, ...]]:
         """The model, ``(N, D)`` features with their variances if any, and the shape that N stands for."""
@@ -360,21 +240,21 @@ class BayesianStickBreakingHead(OutputLayer):
         noise = None if var is None else var.reshape(-1, self.in_features).to(dtype)
         return self._model(), mean.reshape(-1, self.in_features).to(dtype), noise, mean.shape[:-1]
 
-    def _by_rows(self, x: Features, function: Callable[[Tensor, Tensor], Iterable[Tensor]]) -> list[Tensor]:
-        """Apply ``function`` to the moments of the log-odds, in blocks of rows that keep the temporaries small."""
+    def _by_rows(self, x: Features, function: Callable[[BayesianSticks, Logits], Iterable[Tensor]]) -> list[Tensor]:
+        """Apply ``function`` to the log-odds, in blocks of rows that keep the temporaries small."""
         model, features, noise, shape = self._bind(x)
         size = max(block_values(features.device) // (8 * model.values_per_row), 32)
         with full_precision(features):
             blocks = [
-                function(*model.moments(features[rows], None if noise is None else noise[rows]))
+                function(model, model.logits(features[rows], None if noise is None else noise[rows]))
                 for rows in ([slice(None)] if is_traced() else row_blocks(len(features), size))
             ]
         return [torch.cat(parts).view((*shape, *parts[0].shape[1:])) for parts in zip(*blocks, strict=True)]
 
-    def _predictive(self, mean: Tensor, var: Tensor) -> Tensor:
-        if self._is_calibrated:
-            return calibrated(self.tree, mean, var, widen(self.calibration))
-        return log_predictive(self.tree, mean, var)
+    def _calibrated(self, model: BayesianSticks, logits: Logits, log_probs: Tensor) -> Tensor:
+        if not self._is_calibrated:
+            return log_probs
+        return pool(log_probs, model.point_estimate(logits), widen(self.calibration))
 
     def _plan(self, max_passes: int, tol: float, progress: bool) -> Plan:
         max_passes, tol = check_size("max_passes", max_passes), check_positive("tol", tol)

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._runtime import row_blocks
 from .._sampled_product import SampledProduct, sum_by_column
 from .._targets import Targets
-from .._tree.scans import paths
+from .._tree.scans import MOST_CLASSES_FOR_PRODUCT, branch_logsumexp, branch_members, branch_sum, paths, shifted_exp
 from .._tree.structure import StickTree
 from ..bounds._expected import turn_costs
 
@@ -36,8 +36,8 @@ class Pairs:
         if targets.is_one_path and 2 * tree.depth < tree.num_sticks:
             on_path, turns = paths(tree, targets.values)
             flow = turns * targets.row_weight(dtype)[:, None]
-            rows, steps = flow.nonzero(as_tuple=True)
-            sticks, flow = on_path[rows, steps], flow[rows, steps]
+            slots = flow.flatten().nonzero()[:, 0]
+            rows, sticks, flow = slots // tree.depth, on_path.take(slots), flow.take(slots)
             left, right = flow.relu(), flow.neg().relu()
         else:
             left, right = targets.branch_mass(tree, dtype)
@@ -49,17 +49,27 @@ class Pairs:
         """``(N, S)`` to ``(P,)``."""
         return values.flatten().gather(0, self.rows * self.num_sticks + self.sticks)
 
-    def dot(self, inputs: Tensor, table: Tensor) -> Tensor:
-        """For each pair, its row of the ``(N, F)`` inputs times its row of the ``(S, F)`` table."""
+    def dot(self, inputs: Tensor, table: Tensor, squared: bool = False) -> Tensor:
+        """Each pair's row of the ``(N, F)`` inputs, or of their squares, times its row of the ``(S, F)`` table."""
         if self._is_sparse:
-            return SampledProduct.apply(inputs, table, self.rows, self.sticks)
-        return self.pick(F.linear(inputs, table))
+            return SampledProduct.apply(inputs, table, self.rows, self.sticks, squared)
+        return self.pick(F.linear(inputs.square() if squared else inputs, table))
 
     def combine(self, inputs: Tensor, scale: Tensor) -> Tensor:
         """``(S, F)``, each stick's sum of ``scale * inputs`` over its pairs: the transpose of :meth:`dot`."""
         if self._is_sparse:
             return sum_by_column(inputs, self.rows, self.sticks, scale, self.num_sticks)
         return scale.new_zeros(self.num_sticks, self.num_rows).index_put_((self.sticks, self.rows), scale) @ inputs
+
+    def offsets(self, tree: StickTree, scores: Tensor) -> Tensor:
+        """``(P,)``, the log-odds that softmax of the ``(N, K)`` scores implies."""
+        if (shifted := shifted_exp(scores)) is None:
+            left, right = map(self.pick, branch_logsumexp(tree, scores))
+        elif tree.num_classes <= MOST_CLASSES_FOR_PRODUCT:
+            left, right = (self.dot(shifted[0], side).log() for side in branch_members(tree, shifted[0].dtype))
+        else:
+            left, right = (self.pick(sums).log() for sums in branch_sum(tree, shifted[0]))
+        return (left - right).to(scores.dtype)
 
     def costs(self, mean: Tensor, var: Tensor, bound: str) -> Tensor:
         """``(P,)`` bounds on the expected negative log-likelihood, from the moments of each pair's log-odds."""

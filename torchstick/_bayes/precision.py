@@ -15,7 +15,7 @@ from .weights import GaussianWeights
 
 @dataclass(frozen=True)
 class Diagonal:
-    value: Tensor  # (S, F), or whatever broadcasts to that
+    value: Tensor  # (S, F)
 
     @classmethod
     def of(cls, weights: GaussianWeights) -> Diagonal:
@@ -46,7 +46,7 @@ class Diagonal:
         return (ratio - 1).sub_(ratio.log()).sum(1).double() / 2
 
     def pair_variances(self, pairs: Pairs, inputs: Tensor) -> Tensor:
-        return pairs.dot(inputs.square(), self._variances)
+        return pairs.dot(inputs, self._variances, squared=True)
 
     def add_outer_products_(self, pairs: Pairs, inputs: Tensor, scale: Tensor) -> None:
         self.value.add_(pairs.combine(inputs.square(), scale))

@@ -17,7 +17,7 @@ class Uncertainty(NamedTuple):
         total: The entropy of the posterior predictive.
         aleatoric: The expected entropy given the weights: noise that more data would not remove.
         epistemic: Their difference, the mutual information of class and weights.
-        ood: The recommended out-of-distribution score. Higher is stranger.
+        ood: The recommended out-of-distribution score, at present ``epistemic``. Higher is stranger.
     """
 
     total: Tensor
@@ -38,4 +38,5 @@ def predictive_and_uncertainty(tree: StickTree, mean: Tensor, var: Tensor) -> tu
     left, right = branch_sum(tree, log_probs.exp())
     total = charge(left, -log_left) + charge(right, -log_right)
     aleatoric = ((left + right) * expected_entropy(mean, var)).sum(-1).minimum(total)
-    return log_probs, Uncertainty(total, aleatoric, total - aleatoric, total)
+    epistemic = total - aleatoric
+    return log_probs, Uncertainty(total, aleatoric, epistemic, epistemic)

@@ -11,7 +11,7 @@ from .gaussian import gaussian_kl
 from .weights import GaussianWeights
 
 # The default prior's standard deviation of w·x for a typical row, whatever the scale and number of the features.
-LOGIT_SCALE = {"linear": 4.0, "coupled": 4.0}
+LOGIT_SCALE = {"linear": 4.0, "coupled": 8.0}
 COUPLED_BIAS_SCALE = 0.25
 
 

@@ -1,5 +1,7 @@
 """Fitting the class scores behind coupled sticks: softmax regression with a Gaussian prior."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,7 +18,7 @@ CURVATURE = 0.1
 
 
 def fit_scores(
-    data: Stream[Rows], summary: Summary, centre: Tensor, bias: bool, max_passes: int, bar: tqdm
+    data: Stream[Rows], summary: Summary, centre: Tensor, bias: bool, max_passes: int, tol: float, bar: "tqdm[Any]"
 ) -> tuple[Tensor, Tensor, bool]:
     """The most probable weight and bias by L-BFGS, and whether it converged.
 
@@ -54,7 +56,7 @@ def fit_scores(
         [free, free_bias],
         max_iter=max_passes,
         max_eval=max_passes,
-        tolerance_change=1e-8 * float(counts.sum()),
+        tolerance_change=tol / 100 * float(counts.sum()),
         history_size=5,
         line_search_fn="strong_wolfe",
     )

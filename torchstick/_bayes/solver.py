@@ -58,7 +58,7 @@ class Point(Belief[P]):
 
 def evaluate(data: Stream[Design], mean: Tensor, precision: P, bound: str) -> Point[P]:
     cost, slope = mean.new_zeros(len(mean), dtype=torch.float64), torch.zeros_like(mean)
-    curvature = type(precision)(torch.zeros_like(precision.value))
+    curvature = type(precision)(precision.value.new_zeros(precision.value.shape))
 
     def add(block: Design) -> None:
         inputs, pairs, offsets = block
@@ -74,12 +74,15 @@ def evaluate(data: Stream[Design], mean: Tensor, precision: P, bound: str) -> Po
     return Point(mean, precision, cost, slope, curvature.value)
 
 
-def ascend(data: Stream[Design], point: Point[P], prior: Belief[P], bound: str, tol: float) -> Iterator[Point[P]]:
-    """Ever better points, until no stick expects to gain the share ``tol`` of its ELBO."""
+def ascend(
+    data: Stream[Design], point: Point[P], prior: Belief[P], bound: str, tol: float
+) -> Iterator[tuple[Point[P], float]]:
+    """The given point and ever better ones, with their ELBO, until no stick expects a relative gain of ``tol``."""
     kind, elbo = type(point.precision), point.elbo(prior)
     step = torch.ones_like(point.mean[:, 0])
     memory: deque[tuple[Tensor, Tensor, Tensor]] = deque(maxlen=MEMORY)
     while True:
+        yield point, float(elbo.sum())
         gradient, old = point.gradient(prior), point.precision
         precision = kind(old.value.lerp(prior.precision.value + point.curvature, _by_stick(step, old.value)))
         move = _quasi_newton(gradient, precision, memory).mul_(step[:, None])
@@ -99,8 +102,7 @@ def ascend(data: Stream[Design], point: Point[P], prior: Belief[P], bound: str, 
         better = trial_elbo >= elbo
         point = trial if better.all() else _choose(better, trial, point)
         elbo, step = trial_elbo.where(better, elbo), (1.5 * step).clamp(max=1).where(better, step / 3)
-        del trial, old, precision, growth
-        yield point
+        del trial, old, precision, growth  # before the next pass, which is the peak of memory
 
 
 def _quasi_newton(gradient: Tensor, precision: P, memory: Sequence[tuple[Tensor, Tensor, Tensor]]) -> Tensor:

@@ -26,5 +26,5 @@ def losses_by_path(input: Tensor, sticks: Sticks, targets: Targets, sparse: bool
         intercepts = sticks.intercepts().gather(0, columns)
     else:
         intercepts = sticks.intercepts(columns)
-    logits = SampledProduct.apply(input.to(sticks.dtype), weight, rows, columns) + intercepts
+    logits = SampledProduct.apply(input.to(sticks.dtype), weight, rows, columns, False) + intercepts
     return path_losses(logits.new_zeros(live.numel()).scatter(0, slots, logits).view_as(live), turns, targets)

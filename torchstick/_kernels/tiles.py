@@ -10,12 +10,10 @@ import torch
 from torch import Tensor
 
 from .._likelihood import softplus
+from .._runtime import LOG2_E
 from .._targets import Targets
 from .._tree.scans import log_branch_sizes, take
 from .._tree.structure import StickTree
-
-# Exponentials are taken in base 2, which torch vectorises well on every CPU.
-LOG2_E = 1 / math.log(2)
 
 
 class AnyTargets:

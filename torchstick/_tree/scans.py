@@ -12,11 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._runtime import is_eager_cpu, is_transformed
+from .._runtime import LOG2_E, full_precision, is_eager_cpu, is_transformed
 from .structure import StickTree
 
 # Stands in for log(0) where a difference of two such terms has to stay finite.
 LOG_ZERO = -1e30
+# Up to here, a product with a matrix of zeros and ones beats the rounds of doubling.
+MOST_CLASSES_FOR_PRODUCT = 256
 
 
 def take(values: Tensor, index: Tensor) -> Tensor:
@@ -56,11 +58,21 @@ def path_sum(tree: StickTree, left: Tensor, right: Tensor) -> Tensor:
     return take(above, tree._parent[num_sticks:]) + take(branches, branch_into[num_sticks:])
 
 
+def branch_members(tree: StickTree, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """1 where a class lies left of a stick, and where it lies right: ``(K-1, K)`` twice."""
+    past_start, past_split, past_stop = (tree._position >= tree.spans.T.contiguous()[..., None]).to(dtype)
+    return past_start - past_split, past_split - past_stop
+
+
 def branch_sum(tree: StickTree, values: Tensor) -> tuple[Tensor, Tensor]:
-    """The sum of the class values left and right of each stick: ``(*, K)`` to ``(*, K-1)`` twice."""
+    """The sum of the finite class values left and right of each stick: ``(*, K)`` to ``(*, K-1)`` twice."""
     if tree.is_chain:
         values = take(values, tree.order)
         return values[..., :-1], _from_the_end(torch.cumsum, values[..., 1:])
+    if tree.num_classes <= MOST_CLASSES_FOR_PRODUCT and is_eager_cpu(values):
+        left, right = branch_members(tree, values.dtype)
+        with full_precision(values):
+            return F.linear(values, left), F.linear(values, right)
     parents = tree._parent[tree.num_sticks :].expand_as(values)
     below = torch.zeros_like(values[..., 1:]).scatter_add(-1, parents, values)
     for ancestors in _ancestors(tree):
@@ -70,31 +82,31 @@ def branch_sum(tree: StickTree, values: Tensor) -> tuple[Tensor, Tensor]:
 
 def branch_logsumexp(tree: StickTree, values: Tensor) -> tuple[Tensor, Tensor]:
     """:func:`branch_sum` in log space. A branch with no mass gets ``LOG_ZERO``."""
+    if (shifted := shifted_exp(values)) is not None:
+        shares, peak = shifted
+        left, right = ((sums.log() + peak).to(values.dtype) for sums in branch_sum(tree, shares))
+        return left, right
     values = values.clamp(min=LOG_ZERO)
-    if tree.is_chain:
+    # The ONNX form and the forward-mode derivative of logcumsumexp both underflow, and on the CPU it is slow.
+    delicate = is_eager_cpu(values) or torch.compiler.is_exporting() or is_transformed()
+    if tree.is_chain and (tree.num_sticks <= 1 or not delicate):
         ordered = take(values, tree.order)
-        later = _suffix_logsumexp(ordered[..., 1:])
-        if later is not None:
-            return ordered[..., :-1], later
+        later = ordered[..., 1:]
+        return ordered[..., :-1], later if tree.num_sticks <= 1 else _from_the_end(torch.logcumsumexp, later)
     return _branch_logsumexp_by_doubling(tree, values)
 
 
-def _suffix_logsumexp(values: Tensor) -> Tensor | None:
-    """The chain's shortcuts, or None where none of them is exact."""
-    if values.shape[-1] <= 1:
-        return values
-    if is_eager_cpu(values):
-        # Ten times faster than logcumsumexp, and exact as long as the smallest sum does not underflow.
-        peak = values.detach().amax(-1, keepdim=True)
-        for dtype in (values.dtype, torch.float64):
-            if not (values[..., -1:] - peak < math.log(torch.finfo(dtype).tiny) / 2).any():
-                sums = _from_the_end(torch.cumsum, (values - peak).to(dtype).exp())
-                return (sums.log() + peak).to(values.dtype)
+def shifted_exp(values: Tensor) -> tuple[Tensor, Tensor] | None:
+    """exp(values - peak) and each row's peak, in a dtype in which nothing underflows; or None if none is known to."""
+    if not is_eager_cpu(values) or values.numel() == 0:
         return None
-    # The ONNX form and the forward-mode derivative of logcumsumexp both underflow.
-    if torch.compiler.is_exporting() or is_transformed():
-        return None
-    return _from_the_end(torch.logcumsumexp, values)
+    peak = values.detach().amax(-1, keepdim=True)
+    shifted = values - peak
+    lowest = float(shifted.detach().amin())
+    for dtype in (values.dtype, torch.float64):
+        if lowest > math.log(torch.finfo(dtype).tiny) / 2:
+            return (shifted.to(dtype) * LOG2_E).exp2(), peak
+    return None
 
 
 def _branch_logsumexp_by_doubling(tree: StickTree, values: Tensor) -> tuple[Tensor, Tensor]:

@@ -34,7 +34,7 @@ def expected_softplus(mean: Data | float, var: Data | float, bound: str = DEFAUL
     - ``"bohning"``: softplus(m) + v/8. Exact at v = 0; the cheapest and the loosest.
     - ``"piecewise"``: the exact expectation of a quadratic spline that lies above softplus.
       Within 3e-4 for every m and v.
-    - ``"quadrature"``: no bound, but the value itself to within 1e-6.
+    - ``"quadrature"``: no bound, but the value itself to within 3e-6.
 
     Tangent points are solved inside the call. Every choice is differentiable in m and v, at v = 0 too.
 
@@ -49,14 +49,14 @@ def expected_softplus(mean: Data | float, var: Data | float, bound: str = DEFAUL
     """
     check_choice("bound", bound, BOUNDS)
     like = next((value for value in (mean, var) if isinstance(value, Tensor)), None)
-    mean, var = _as_operand("mean", mean, like), _as_operand("var", var, like)
-    check_masses("var", var)
+    m, v = _as_operand("mean", mean, like), _as_operand("var", var, like)
+    check_masses("var", v)
     try:
-        mean, var = torch.broadcast_tensors(mean, var)
+        m, v = torch.broadcast_tensors(m, v)
     except RuntimeError:
-        raise ValueError(f"mean and var must broadcast, got {tuple(mean.shape)} and {tuple(var.shape)}") from None
-    dtype = wide_dtype(torch.promote_types(mean.dtype, var.dtype))
-    return turn_costs(mean.to(dtype), var.to(dtype), bound)[1]
+        raise ValueError(f"mean and var must broadcast, got {tuple(m.shape)} and {tuple(v.shape)}") from None
+    dtype = wide_dtype(torch.promote_types(m.dtype, v.dtype))
+    return turn_costs(m.to(dtype), v.to(dtype), bound)[1]
 
 
 def turn_costs(mean: Tensor, var: Tensor, bound: str) -> tuple[Tensor, Tensor]:

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from .._runtime import LOG2_E
+
 
 def cdf(z: Tensor) -> Tensor:
     """Φ(z), with its relative precision kept in the lower tail."""
@@ -12,7 +14,7 @@ def cdf(z: Tensor) -> Tensor:
 
 
 def pdf(z: Tensor) -> Tensor:
-    return torch.exp2(z.square() * (-0.5 / math.log(2))) / math.sqrt(2 * math.pi)
+    return torch.exp2(z.square() * (-LOG2_E / 2)) / math.sqrt(2 * math.pi)
 
 
 def expected_relu(mean: Tensor, std: Tensor) -> Tensor:

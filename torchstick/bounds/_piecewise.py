@@ -7,10 +7,14 @@ Ours is a convex spline with a continuous slope, so its curvature gives a valid 
 examples/fit_tables.py fits the table.
 """
 
+import math
+from typing import Any
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ._normal import cdf, pdf
+from .._runtime import LOG2_E, is_traced
 
 KNOTS = (0.567369, 1.068593, 1.54736, 2.042104, 2.581533, 3.199293, 3.945743, 4.913806, 6.319852, 8.859509)
 JUMPS = (
@@ -28,18 +32,49 @@ JUMPS = (
 FLOOR = 0.0001711
 # The gap lies between 1.0e-06 and 1.72e-04.
 
+# Both signs of each knot, and half its jump times 1, t and t², scaled to a final slope of exactly 1.
+_KNOTS = [sign * knot for sign in (-1, 1) for knot in KNOTS]
+_SLOPE = 2 * sum(knot * jump for knot, jump in zip(KNOTS, JUMPS, strict=True))
+_POWERS = [
+    [math.copysign(jump, -knot) / (2 * _SLOPE) * knot**power for power in range(3)]
+    for knot, jump in zip(_KNOTS, 2 * JUMPS, strict=True)
+]
+
 
 def expected_spline(mean: Tensor, var: Tensor) -> Tensor:
-    """E f(ν), from E relu(ν - t)² = ((m - t)² + v) Φ(z) + (m - t) s φ(z), with s² = v and z = (m - t)/s.
+    return _integrals(mean, var)[0] if is_traced() else _Spline.apply(mean, var)
 
-    The terms grow as v and their sum only as s, hence float64.
+
+class _Spline(torch.autograd.Function):
+    """Both derivatives come with the value, so the backward pass keeps and does nothing for each knot."""
+
+    @staticmethod
+    def forward(ctx: Any, mean: Tensor, var: Tensor) -> Tensor:
+        value, *derivatives = _integrals(mean, var)
+        ctx.save_for_backward(mean, var, *derivatives)
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        mean, var, by_mean, by_var = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            _, by_mean, by_var = _integrals(mean, var)
+        return grad * by_mean, grad * by_var
+
+
+def _integrals(mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """E f(ν) and its derivatives in m and v, which are E f'(ν) and E f''(ν)/2.
+
+    With s² = v and z = (m - t)/s, E relu(ν - t)² = ((m - t)² + v) Φ(z) + (m - t) s φ(z). These terms grow as v
+    and their sum only as s, hence float64.
     """
     dtype, mean, var = mean.dtype, mean.double(), var.double()
-    knots, jumps = mean.new_tensor([KNOTS, JUMPS])
-    jumps = jumps / (2 * knots @ jumps)  # a final slope of exactly 1
-    knots, jumps = torch.cat([-knots, knots]), torch.cat([jumps, -jumps])
-    powers = torch.stack([jumps, jumps * knots, jumps * knots.square()], 1)
-    std = (var + 1e-30).sqrt()
-    z = (mean[..., None] - knots) / std[..., None]
-    (a, b, c), (d, e) = (cdf(z) @ powers).unbind(-1), (pdf(z) @ powers[:, :2]).unbind(-1)
-    return (FLOOR + ((mean.square() + var) * a - 2 * mean * b + c + std * (mean * d - e)) / 2).to(dtype)
+    knots, powers = (torch.tensor(table, dtype=mean.dtype, device=mean.device) for table in (_KNOTS, _POWERS))
+    width = (2 * var + 1e-30).sqrt()
+    # Past the clamp, erf is ±1 exactly. The table leaves out the constant factors of Φ and φ.
+    scaled = (mean[..., None] - knots).mul_(1 / width[..., None]).clamp_min_(-8).clamp_max_(8)
+    a, b, c = (scaled.erf().add_(1) @ powers).unbind(-1)
+    d, e, _ = (scaled.square().mul_(-LOG2_E).exp2_() @ powers * (width[..., None] / math.sqrt(math.pi))).unbind(-1)
+    slope = mean * a - b + d
+    value = FLOOR + (mean * (slope - b) + var * a + c - e) / 2
+    return value.to(dtype), F.hardshrink(slope, 1e-20).to(dtype), (a / 2).to(dtype)

@@ -1,4 +1,4 @@
-"""Train one network on scikit-learn's digits with softmax and with sticks, then time many classes."""
+"""Train one network on the digits with softmax and with sticks, show uncertainty, and time many classes."""
 
 import argparse
 import time
@@ -42,6 +42,18 @@ def compare_on_digits(epochs: int) -> None:
         print(f"  {name:<20} accuracy {accuracy:.1%}   NLL {F.cross_entropy(scores, test_y):.3f}")
 
 
+def show_uncertainty() -> None:
+    x, test_x, y, test_y = digits()
+    head = ts.BayesianStickBreakingHead(64, 7)
+    head.fit(x[y < 7], y[y < 7])
+    print("\nA Bayesian head fitted to the pixels of the digits 0-6: mean uncertainty in nats")
+    for name, images in {"digits 0-6": test_x[test_y < 7], "digits 7-9, unseen": test_x[test_y >= 7]}.items():
+        uncertainty = head.uncertainty(images)
+        print(
+            f"  {name:<20} aleatoric {uncertainty.aleatoric.mean():.2f}   epistemic {uncertainty.epistemic.mean():.2f}"
+        )
+
+
 def compare_with_many_classes(rows: int, features: int, classes: int) -> None:
     x, y = torch.randn(rows, features, requires_grad=True), torch.randint(classes, (rows,))
     linear = nn.Linear(features, classes)
@@ -67,6 +79,7 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="a tiny run, which only shows that the script works")
     quick = parser.parse_args().quick
     compare_on_digits(epochs=2 if quick else 40)
+    show_uncertainty()
     compare_with_many_classes(*((64, 16, 512) if quick else (2048, 512, 32768)))
 
 

@@ -3,11 +3,13 @@
 import gzip
 import re
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -17,6 +19,35 @@ class Split(NamedTuple):
 
     def rows(self, index: Tensor | slice) -> "Split":
         return Split(self.x[index], self.y[index])
+
+
+class OpenSet(NamedTuple):
+    """Rows of known classes, and the features of rows of unknown ones."""
+
+    train: Split
+    validation: Split
+    test: Split
+    unknown_validation: Tensor
+    unknown_test: Tensor
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "OpenSet":
+        return OpenSet(*(Split(function(x), y) for x, y in self[:3]), *map(function, self[3:]))
+
+
+def hold_out(train: Split, test: Split, unknown: int, train_rows: int, validation_rows: int) -> OpenSet:
+    """Make random classes unknown, and draw so many training and validation rows from each of the others."""
+    names = torch.randperm(int(train.y.max()) + 1)
+    known = len(names) - unknown
+    train, test = Split(train.x, names[train.y]).rows(torch.randperm(len(train.y))), Split(test.x, names[test.y])
+    rank = F.one_hot(train.y).cumsum(0).gather(1, train.y[:, None])[:, 0] - 1
+    validation = train.rows((rank >= train_rows) & (rank < train_rows + validation_rows))
+    return OpenSet(
+        train.rows((rank < train_rows) & (train.y < known)),
+        validation.rows(validation.y < known),
+        test.rows(test.y < known),
+        validation.x[validation.y >= known],
+        test.x[test.y >= known],
+    )
 
 
 def letter(folder: Path) -> tuple[Split, Split]:
@@ -29,11 +60,16 @@ def letter(folder: Path) -> tuple[Split, Split]:
 
 
 def clinc150(folder: Path, *splits: str) -> list[Split]:
-    """Any of the splits train, val, test and oos_test."""
+    """Any of the splits train, val and test, or the same after oos_."""
     with np.load(folder / "clinc150_minilm.npz") as file:
         x = torch.from_numpy(file["features"]).float()
         data = Split(x * x.shape[1] ** 0.5, torch.from_numpy(file["labels"]).long())
         return [data.rows(torch.from_numpy(file["split"] == split)) for split in splits]
+
+
+def open_clinc150(folder: Path) -> OpenSet:
+    *known, first, second, unknown = clinc150(folder, "train", "val", "test", "oos_train", "oos_val", "oos_test")
+    return OpenSet(*known, torch.cat([first.x, second.x]), unknown.x)
 
 
 def fashion_mnist(folder: Path) -> tuple[Split, Split]:

@@ -15,8 +15,12 @@ def train(
 ) -> None:
     """Fused AdamW on a cosine schedule. Runs with one seed see the rows in one order."""
     steps = math.ceil(epochs * math.ceil(len(data.y) / batch))
-    parameters = [*body.parameters(), *head.parameters()]
-    optimizer = torch.optim.AdamW(parameters, lr, weight_decay=weight_decay, fused=True)
+    named = [*body.named_parameters(), *head.named_parameters()]
+    groups = [
+        {"params": [parameter for name, parameter in named if "log" not in name]},
+        {"params": [parameter for name, parameter in named if "log" in name], "weight_decay": 0},  # log-variances
+    ]
+    optimizer = torch.optim.AdamW(groups, lr, weight_decay=weight_decay, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     shuffler = torch.Generator().manual_seed(torch.initial_seed() + steps)
     orders = (torch.randperm(len(data.y), generator=shuffler) for _ in range(math.ceil(epochs)))

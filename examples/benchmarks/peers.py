@@ -1,0 +1,54 @@
+"""vbll and laplace-torch behind the head's two calls. They come with the extra ``peers``."""
+
+import math
+
+import torch
+from data import Split
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
+
+
+class Vbll(nn.Module):
+    """``vbll.DiscClassification`` with diagonal covariance. It predicts from 20 samples, its default."""
+
+    def __init__(self, in_features: int, num_classes: int, num_data: int, prior_scale: float = 1.0) -> None:
+        import vbll
+
+        super().__init__()
+        self.layer = vbll.DiscClassification(
+            in_features, num_classes, 1 / num_data, "diagonal", prior_scale=prior_scale
+        )
+
+    def forward(self, x: Tensor, target: Tensor | None = None) -> Tensor:
+        """Its own forward would also sample a prediction for every training step."""
+        if target is None:
+            return self.layer.predictive(x).clamp(min=1e-30).log()
+        return self.layer._get_train_loss_fn(x)(target)
+
+
+class KroneckerLaplace(nn.Module):
+    """laplace-torch's last-layer Kronecker posterior, and its probit predictive.
+
+    Its own predictive builds Jacobians, at about a second a row for 150 classes. So this one reads the variances
+    off the Kronecker factors, and checks itself against the original.
+    """
+
+    def __init__(self, linear: nn.Linear, data: Split) -> None:
+        from laplace import Laplace
+
+        super().__init__()
+        self.linear = nn.Linear(linear.in_features, linear.out_features)
+        self.linear.load_state_dict(linear.state_dict())
+        self.posterior = Laplace(nn.Sequential(nn.Identity(), self.linear), "classification", "last_layer", "kron")
+        with torch.enable_grad():
+            self.posterior.fit(DataLoader(TensorDataset(*data), 1024))
+            own = self.posterior(data.x[:2], link_approx="probit")
+        torch.testing.assert_close(self(data.x[:2]).exp(), own, atol=1e-3, rtol=0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        precision = self.posterior.posterior_precision
+        (by_class, by_feature), (by_bias,) = precision.eigenvectors
+        (of_class, of_feature), (of_bias,) = precision.eigenvalues
+        var = (x @ by_feature).square() @ (1 / (of_feature.outer(of_class) + precision.deltas[0])) @ by_class.square().T
+        var = var + by_bias.square() @ (1 / (of_bias + precision.deltas[1]))
+        return (self.linear(x) / (1 + math.pi / 8 * var).sqrt()).log_softmax(1)

@@ -1,0 +1,69 @@
+"""Train an uncertainty-aware classifier on seven digits, and draw how well it knows what it does not know."""
+
+import argparse
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import torch
+from sklearn.calibration import calibration_curve
+from sklearn.datasets import load_digits
+from sklearn.metrics import roc_auc_score
+from torch import Tensor, nn
+from tqdm import trange
+
+import torchstick as ts
+
+KNOWN = 7
+
+
+def train(x: Tensor, y: Tensor, epochs: int) -> tuple[nn.Module, ts.BayesianStickBreakingHead]:
+    body = nn.Sequential(nn.Linear(64, 128), nn.ReLU())
+    head = ts.BayesianStickBreakingHead(128, KNOWN, num_data=len(y))
+    optimizer = torch.optim.Adam([*body.parameters(), *head.parameters()], 5e-3)
+    for _ in trange(epochs, desc="training", leave=False):
+        for rows in torch.randperm(len(y)).split(32):
+            optimizer.zero_grad()
+            head(body(x[rows]), y[rows]).backward()
+            optimizer.step()
+    head.fit(body(x), y)  # adds a tree and feature correlations that suit the final features
+    return body, head
+
+
+def draw(confidence: Tensor, correct: Tensor, known: Tensor, unknown: Tensor, path: Path) -> None:
+    figure, (reliability, risk, histogram) = plt.subplots(1, 3, figsize=(11, 3.3), layout="constrained")
+    observed, stated = calibration_curve(correct, confidence, n_bins=5)
+    reliability.plot([0, 1], [0, 1], "k:", stated, observed, "o-")
+    reliability.set(title="Reliability", xlabel="confidence", ylabel="accuracy")
+    answered = torch.arange(1, len(correct) + 1)
+    risk.plot(answered / len(correct), (~correct)[confidence.argsort(descending=True)].cumsum(0) / answered)
+    risk.set(title="Risk and coverage", xlabel="share answered, most confident first", ylabel="error rate")
+    edges = torch.linspace(0, torch.cat([known, unknown]).max(), 30)
+    histogram.hist(known, edges, alpha=0.6, label=f"digits 0-{KNOWN - 1}")
+    histogram.hist(unknown, edges, alpha=0.6, label=f"digits {KNOWN}-9, never seen")
+    histogram.set(title="In and out of distribution", xlabel="uncertainty(x).ood", ylabel="images")
+    histogram.legend()
+    figure.savefig(path, dpi=90)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="a tiny run, which only shows that the script works")
+    parser.add_argument("--plot", type=Path, default=Path("uncertain_digits.png"))
+    args = parser.parse_args()
+    torch.manual_seed(0)
+    x, y = map(torch.from_numpy, load_digits(return_X_y=True))
+    x, known = x.float() / 16, (y < KNOWN).nonzero()[:, 0]
+    training, held_out, test = known[torch.randperm(len(known))].tensor_split([140, 340])
+    body, head = train(x[training], y[training], epochs=2 if args.quick else 60)
+    with torch.no_grad():
+        features = body(x)
+        log_probs, uncertainty = head.calibrate(features[held_out], y[held_out]).log_probs_and_uncertainty(features)
+    confidence, guess = log_probs[test].exp().max(1)
+    correct, inside, outside = guess == y[test], uncertainty.ood[test], uncertainty.ood[y >= KNOWN]
+    auroc = roc_auc_score([0] * len(inside) + [1] * len(outside), torch.cat([inside, outside]))
+    print(f"accuracy {correct.float().mean():.1%}, AUROC for unseen digits {auroc:.3f}; drawn to {args.plot}")
+    draw(confidence, correct, inside, outside, args.plot)
+
+
+if __name__ == "__main__":
+    main()

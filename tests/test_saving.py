@@ -6,7 +6,7 @@ import oracle
 import pytest
 import safetensors.torch
 import torch
-from helpers import both_sticks, random_head
+from helpers import blobs, both_sticks, every_covariance, fitted_head, random_head
 from torch import nn, tensor
 from torch.testing import assert_close
 
@@ -92,3 +92,51 @@ def test_format_1_still_loads(sticks, parameters, logits):
     head = ts.StickBreakingHead(1, 3, sticks=sticks)
     head.load_state_dict({key: tensor(value) for key, value in state.items()})
     assert_close(head(torch.ones(1)), oracle.log_probs([[2, 0], 1], tensor(logits)).float())
+
+
+@both_sticks
+@every_covariance
+@pytest.mark.parametrize("store", [through_torch_save, through_safetensors])
+def test_the_posterior_and_its_calibration_travel(sticks, covariance, store):
+    x, y = blobs(classes=9, dtype=torch.float32)
+    head = fitted_head(x, y, 9, sticks=sticks, covariance=covariance).calibrate(x, y.roll(1))
+    head(x, y).backward()
+    torch.optim.SGD(head.parameters(), 0.01).step()
+    fresh = ts.BayesianStickBreakingHead(3, 9, sticks=sticks, covariance=covariance, device="meta")
+    fresh.load_state_dict(store(head.state_dict()), assign=True)
+    for clone in (fresh, copy.deepcopy(head), pickle.loads(pickle.dumps(head))):
+        assert_close((clone(x), clone(x, y), clone.uncertainty(x)), (head(x), head(x, y), head.uncertainty(x)))
+
+
+def test_a_given_num_data_outranks_the_saved_one():
+    head = ts.BayesianStickBreakingHead(3, 4, num_data=7)
+    head.load_state_dict(fitted_head(*blobs()).state_dict())
+    assert head.num_data == 7
+
+
+@pytest.mark.parametrize(
+    ("covariance", "axes", "var"),
+    [
+        ("diagonal", {}, 4 + 1),
+        ("shared", {"basis": [[-1.0, 0], [0, 1]]}, 4 + 1),
+        ("full", {"shear": [[[0, 0.5], [0, 0]]]}, 4 + 2**2),
+    ],
+)
+def test_bayesian_format_1_still_loads(covariance, axes, var):
+    state = axes | {
+        "mean": [[1.0, 0.5]],
+        "log_scale": [[0.0, 0.0]],
+        "score_weight": [[1.0], [-1.0]],
+        "score_bias": [0.0, 2.0],
+        "centre": [1.0],
+        "prior_log_scale": 0.0,
+        "calibration": [0.0, 2.0],
+        "tree.order": [0, 1],
+        "tree.spans": [[0, 1, 2]],
+        "_extra_state": [30, 0, 1, 1, 1],
+    }
+    head, x = ts.BayesianStickBreakingHead(1, 2, covariance=covariance), tensor([3.0])
+    head.load_state_dict({key: tensor(value) for key, value in state.items()})
+    assert_close(tuple(head.stick_moments(x)), (tensor([4 + 2.5]), tensor([float(var)])))
+    assert_close(head(x), tensor([6.0, -2]).log_softmax(0))
+    assert head.num_data == 30

@@ -5,7 +5,7 @@ import oracle
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_same_function, both_sticks, loss_case, random_head, shapes
+from helpers import assert_same_function, blobs, both_sticks, fitted_head, loss_case, random_head, shapes
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.func import functional_call, grad, jvp, vmap
 from torch.testing import assert_close
@@ -31,6 +31,27 @@ def test_one_graph_for_any_target_values(node, sticks, case, counter):
         target, options = loss_case(case, 6, head.num_classes)
         assert_same_function(compiled(x, target, **options), head(x, target, **options), [x, *head.parameters()])
     assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"sticks": "linear", "covariance": "full", "bound": "saul_jordan"},
+        {"covariance": "diagonal", "bound": "jaakkola_jordan"},
+    ],
+)
+def test_the_bayesian_head_compiles(options, counter):
+    x, y = blobs(classes=6)
+    head = fitted_head(x, y, 6, **options).calibrate(x, y)
+
+    def everything(x, y):
+        return head(x, y) + head(x).mean() + head.uncertainty(x).ood.mean()
+
+    compiled = torch.compile(everything, fullgraph=True, backend=counter)
+    compiled(x, y)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same_function(compiled(x, y.roll(1)), everything(x, y.roll(1)), list(head.parameters()))
 
 
 def test_the_functions_compile_and_refuse_bad_labels(counter):
@@ -79,3 +100,9 @@ def test_onnx_keeps_small_probabilities():
 def test_heads_export_to_onnx(tree):
     head, x = ts.StickBreakingHead(4, 9, tree=tree), 200 * torch.randn(5, 4)
     assert_close(run_in_onnx(head, x[:2], x), head(x), atol=1e-3, rtol=1e-4)
+
+
+def test_the_bayesian_head_exports_to_onnx():
+    x, y = blobs(dtype=torch.float32)
+    head = fitted_head(x, y).calibrate(x, y)
+    assert_close(run_in_onnx(head, x[:2], 5 * x), head(5 * x), atol=1e-3, rtol=1e-3)

@@ -10,7 +10,14 @@ from .._runtime import LOG2_E
 
 def cdf(z: Tensor) -> Tensor:
     """Φ(z), with its relative precision kept in the lower tail."""
-    return torch.erfc(z * -math.sqrt(0.5)) / 2
+    value = torch.erfc(z * -math.sqrt(0.5)) / 2
+    if not torch.compiler.is_exporting():
+        return value
+    # ONNX has only erf, so the tail comes from Laplace's continued fraction.
+    fraction = far = -z.clamp(max=-3)
+    for term in range(10, 0, -1):
+        fraction = far + term / fraction
+    return value.where(z > -3, pdf(far) / fraction)
 
 
 def pdf(z: Tensor) -> Tensor:

@@ -1,0 +1,80 @@
+"""The manual's code, and every script in its quick mode on made-up data in the real files' formats."""
+
+import gzip
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from torchstick.bounds import _mixture, _piecewise
+
+ROOT = Path(__file__).parents[1]
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_code_of_a_page_runs(page):
+    namespace = {}
+    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(block, namespace)
+    assert all(value.isfinite().all() for value in namespace.values() if torch.is_tensor(value))
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder, rng = tmp_path_factory.mktemp("data"), np.random.default_rng(0)
+    letters = [",".join([*map(str, rng.integers(16, size=16)), chr(65 + i % 10)]) for i in range(400)]
+    (folder / "letter.csv").write_text("\n".join(["header", *letters]))
+    splits = np.repeat(["train", "val", "test", "oos_train", "oos_val", "oos_test"], 60)
+    labels = np.where(np.char.startswith(splits, "oos"), -1, np.arange(360) % 5)
+    np.savez(folder / "clinc150_minilm.npz", features=rng.normal(size=(360, 384)) / 20, labels=labels, split=splits)
+    words = [a + b for a in "abcdefghijklmnop" for b in "abcdefghijklmnop"]
+    (folder / "austen.txt.gz").write_bytes(gzip.compress(" ".join(rng.choice(words, 11_000)).encode()))
+    return folder
+
+
+def run(script, arguments, monkeypatch, capsys):
+    path = ROOT / "examples" / script
+    monkeypatch.syspath_prepend(path.parent)
+    monkeypatch.setattr(sys, "argv", [script, *arguments])
+    try:
+        runpy.run_path(str(path), run_name="__main__")
+    finally:
+        torch.set_default_dtype(torch.float32)
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("command", "last_words"),
+    [
+        ("demo.py", "linear tree"),
+        ("uncertain_digits.py --plot {plot}", "AUROC"),
+        ("benchmarks/speed.py", "sparse gradients"),
+        ("benchmarks/scaling.py --plot {plot}", " MB |"),
+        ("benchmarks/accuracy.py --data {data} --only Letter", "from features"),
+        ("benchmarks/austen.py --data {data}", "predict agrees"),
+        ("benchmarks/bound_gaps.py --plot {plot}", "Bouchard"),
+        ("benchmarks/bayes_speed.py --no-peers", "linear sticks"),
+        ("benchmarks/uncertainty.py --data {data} --no-peers --only CLINC150", "linear sticks"),
+        ("benchmarks/uncertainty.py --data {data} --no-peers --only Letter", "then fit"),
+    ],
+)
+def test_a_script_runs(command, last_words, data, tmp_path, monkeypatch, capsys):
+    plot = tmp_path / "plot.png"
+    script, *arguments = (word.format(data=data, plot=plot) for word in command.split())
+    output = run(script, [*arguments, "--quick"], monkeypatch, capsys)
+    assert last_words in output.strip().splitlines()[-1]
+    assert "nan" not in output
+    assert plot.exists() == ("{plot}" in command)
+
+
+def test_the_script_reproduces_the_tables(monkeypatch, capsys):
+    tables = {}
+    exec(run("fit_tables.py", [], monkeypatch, capsys), tables)
+    for module, names in [(_piecewise, ["KNOTS", "JUMPS", "FLOOR"]), (_mixture, ["SHARES", "SCALES"])]:
+        for name in names:
+            assert tables[name] == pytest.approx(getattr(module, name), rel=0.05)

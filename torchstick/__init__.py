@@ -1,6 +1,9 @@
 """Deep stick-breaking likelihoods for PyTorch."""
 
 from . import bounds, distributions, functional
+from ._amortized.bottleneck import BottleneckStickBreakingHead
+from ._amortized.few_shot import AmortizedStickBreakingHead
+from ._amortized.posterior import TaskPosterior
 from ._bayes.fitting import ConvergenceWarning, FitReport
 from ._bayes.gaussian import Gaussian
 from ._bayes.head import BayesianStickBreakingHead
@@ -11,14 +14,17 @@ from ._swap import replace_last_linear
 from ._tree.structure import StickTree
 
 __all__ = [
+    "AmortizedStickBreakingHead",
     "BayesianLinear",
     "BayesianStickBreakingHead",
+    "BottleneckStickBreakingHead",
     "ConvergenceWarning",
     "FitReport",
     "Gaussian",
     "GaussianReLU",
     "StickBreakingHead",
     "StickTree",
+    "TaskPosterior",
     "Uncertainty",
     "bounds",
     "distributions",

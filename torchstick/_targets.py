@@ -51,14 +51,20 @@ class Targets:
             return weight * self.class_weight[self.values].to(dtype)
         return weight
 
+    def class_mass(self, num_classes: int, dtype: torch.dtype) -> Tensor:
+        """``(N, K)``, how much of each row goes to each class."""
+        shares = self.values
+        if self.is_labels:
+            shares = (shares[:, None] == torch.arange(num_classes, device=shares.device)) & self.counted[:, None]
+        shares = shares.to(dtype)
+        if self.smoothing:
+            shares = (1 - self.smoothing) * shares + self.smoothing * shares.mean(1, keepdim=True)
+        return self._weighted(shares)
+
     def branch_mass(self, tree: StickTree, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """How much of each row goes left and right at each stick: two ``(N, K-1)`` tensors."""
-        uniform = self.smoothing / tree.num_classes
         if not self.is_labels:
-            shares = self.values.to(dtype)
-            if self.smoothing:
-                shares = (1 - self.smoothing) * shares + uniform * shares.sum(1, keepdim=True)
-            return branch_sum(tree, self._weighted(shares))
+            return branch_sum(tree, self.class_mass(tree.num_classes, dtype))
         position = tree._position[self.values, None]
         past_start, past_split, past_stop = ((position >= edge).to(dtype) for edge in tree.spans.unbind(1))
         mass = (1 - self.smoothing) * self.row_weight(dtype)[:, None]
@@ -66,7 +72,7 @@ class Targets:
         if not self.smoothing:
             return left, right
         counted = self.counted.to(dtype)[:, None]
-        spread = branch_sum(tree, self._weighted(mass.new_full((tree.num_classes,), uniform)))
+        spread = branch_sum(tree, self._weighted(mass.new_full((tree.num_classes,), self.smoothing / tree.num_classes)))
         return left + counted * spread[0], right + counted * spread[1]
 
     def reduce(self, losses: Tensor) -> Tensor:

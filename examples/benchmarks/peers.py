@@ -26,6 +26,22 @@ class Vbll(nn.Module):
         return self.layer._get_train_loss_fn(x)(target)
 
 
+class QuickVbll(Vbll):
+    """The same model. vbll broadcasts rows x K x D values for what two matrix products give, checked here."""
+
+    def __init__(self, *arguments: float) -> None:
+        super().__init__(*arguments)
+        x = torch.ones(2, self.layer.W_mean.shape[1])
+        own, quick = self.layer.logit_predictive(x), self.logit_predictive(x)
+        torch.testing.assert_close((quick.loc, quick.scale), (own.loc, own.scale))
+        self.layer.logit_predictive = self.logit_predictive
+
+    def logit_predictive(self, x: Tensor) -> torch.distributions.Normal:
+        weights = self.layer.W()
+        var = (x.square() @ weights.var.T).clamp(min=1e-12)
+        return type(weights)(x @ weights.mean.T, var.sqrt()) + self.layer.noise()
+
+
 class KroneckerLaplace(nn.Module):
     """laplace-torch's last-layer Kronecker posterior, and its probit predictive.
 

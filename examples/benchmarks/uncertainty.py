@@ -14,7 +14,7 @@ from accuracy import cnn, mlp
 from layers import Softmax
 from measure import command_line, print_setup, print_table
 from metrics import accuracy, auroc, best_temperature, calibration_error, entropy, nll
-from peers import KroneckerLaplace, Vbll
+from peers import KroneckerLaplace, QuickVbll
 from torch import nn
 from training import features_of, train
 
@@ -101,7 +101,7 @@ def laplace_settings(head: nn.Linear, splits: data.OpenSet) -> Iterator[data.Ope
 def run_peers(task: Task, softmaxes: list[tuple[nn.Module, data.OpenSet]]) -> Iterator[tuple[str, Result]]:
     yield "Laplace, Kronecker", score_peer([setting for pair in softmaxes for setting in laplace_settings(*pair)])
     layers = [
-        task.train(lambda scale=scale: Vbll(*task.size, len(task.splits.train.y), scale), decay)
+        task.train(lambda scale=scale: QuickVbll(*task.size, len(task.splits.train.y), scale), decay)
         for scale, decay in product(VBLL_PRIOR_SCALES, task.weight_decays)
     ]
     yield "vbll, diagonal", score_peer([predictions(*pair) for pair in layers])

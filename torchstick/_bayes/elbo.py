@@ -44,10 +44,11 @@ def expected_row_losses(tree: StickTree, mean: Tensor, var: Tensor, targets: Tar
 
 
 def add_kl(targets: Targets, losses: Tensor, share: Tensor) -> Tensor:
-    """Class weights scale the data term alone."""
+    """Reduce ``losses`` plus a ``share`` for each counted row. Class weights scale the losses alone."""
+    shares = share * targets.counted
     if targets.reduction == "mean":
-        return targets.reduce(losses) + share
-    return targets.reduce(losses + share * targets.counted)
+        return targets.reduce(losses) + shares.sum() / targets.counted.sum().clamp(min=1)
+    return targets.reduce(losses + shares)
 
 
 def _pair_losses(model: BayesianSticks, features: Tensor, targets: Targets, bound: str) -> Tensor:

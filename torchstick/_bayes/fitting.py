@@ -85,9 +85,9 @@ def _adapt_to_data(
 ) -> tuple[BayesianSticks, Tensor | None, bool]:
     """The model with its tree, prior and scores; the shared basis; and whether the scores converged."""
     like, has_bias = model.weights.mean[:, : model.in_features], model.centre is not None
-    centred = has_bias and plan.sets_prior
-    summary = summarise(data, rows, like, model.tree, centred, rotated=plan.covariance != "diagonal")
-    centre, converged = summary.mean * centred, True
+    origin = like.new_zeros(model.in_features) if not has_bias else None if plan.sets_prior else model.centre
+    summary = summarise(data, rows, like, model.tree, origin, rotated=plan.covariance != "diagonal")
+    centre, converged = summary.mean if origin is None else origin, True
     if plan.builds_tree:
         tree = from_layout(cluster(summary.class_means.cpu().double(), summary.class_counts.cpu()))
         model = replace(model, tree=tree.to(like.device))

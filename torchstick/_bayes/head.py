@@ -20,7 +20,7 @@ from .calibration import fit_calibration, pool
 from .elbo import negative_elbo
 from .fitting import FitReport, Plan
 from .gaussian import Gaussian, as_moments
-from .model import BayesianSticks, Logits
+from .model import BayesianSticks, Logits, softmax_offsets
 from .predictive import Uncertainty, log_predictive, predictive_and_uncertainty
 from .rows import Rows, Stream, read_rows
 from .state import BayesianState
@@ -155,7 +155,9 @@ class BayesianStickBreakingHead(BayesianState):
             )
         with full_precision(features):
             logits = features @ weight.to(features).mT + bias[..., None, :]
-            logits = logits if model.score_weight is None else logits + model.offsets(model.scores(features))
+            logits = (
+                logits if model.score_weight is None else logits + softmax_offsets(model.tree, model.scores(features))
+            )
         return log_probabilities(model.tree, logits).view(*bias.shape[:-1], *shape, self.num_classes)
 
     def fit(

@@ -14,6 +14,12 @@ from .prior import Prior, stick_prior
 from .weights import GaussianWeights, with_ones
 
 
+def softmax_offsets(tree: StickTree, scores: Tensor) -> Tensor:
+    """``(*, K-1)``, the log-odds that softmax of the scores implies."""
+    left, right = branch_logsumexp(tree, scores)
+    return left - right
+
+
 class Logits(NamedTuple):
     mean: Tensor  # (N, K-1)
     var: Tensor  # (N, K-1)
@@ -55,11 +61,6 @@ class BayesianSticks:
         assert self.score_weight is not None
         return F.linear(features, self.score_weight, self.score_bias)
 
-    def offsets(self, scores: Tensor) -> Tensor:
-        """``(N, K-1)``, the log-odds that softmax of the scores implies."""
-        left, right = branch_logsumexp(self.tree, scores)
-        return left - right
-
     def logits(self, features: Tensor, feature_var: Tensor | None = None) -> Logits:
         padded_var = feature_var if feature_var is None or self.centre is None else F.pad(feature_var, (0, 1))
         mean, var = self.weights.moments(with_ones(features, self.centre), padded_var)
@@ -68,7 +69,7 @@ class BayesianSticks:
         scores = self.scores(features)
         if feature_var is not None:
             var = var + self._offset_variances(scores, F.linear(feature_var, self.score_weight.square()))
-        return Logits(mean + self.offsets(scores), var, scores)
+        return Logits(mean + softmax_offsets(self.tree, scores), var, scores)
 
     def point_estimate(self, logits: Logits) -> Tensor:
         """``(N, K)`` log-probabilities without uncertainty: of the softmax layer, or else of the mean weights."""

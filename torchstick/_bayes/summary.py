@@ -15,7 +15,7 @@ class Summary:
     class_counts: Tensor  # (K,)
     class_means: Tensor  # (K, D), about the mean of all rows
     mean: Tensor  # (D,)
-    variances: Tensor  # (D,) along the axes, about the mean or about zero
+    variances: Tensor  # (D,) along the axes, about the origin if one was given and else the mean
     axes: Tensor | None  # (D, D) eigenvectors, or None for the features' own axes
 
     @property
@@ -35,7 +35,9 @@ def count_rows(data: Stream[Rows], like: Tensor) -> int:
     return int(rows)
 
 
-def summarise(data: Stream[Rows], rows: int, like: Tensor, tree: StickTree, centred: bool, rotated: bool) -> Summary:
+def summarise(
+    data: Stream[Rows], rows: int, like: Tensor, tree: StickTree, origin: Tensor | None, rotated: bool
+) -> Summary:
     """Two passes, so that a large mean does not swallow a small variance."""
     width, wide = like.shape[-1], like.new_empty(0, dtype=torch.float64)
     total, counts = wide.new_zeros(width), wide.new_zeros(tree.num_classes)
@@ -51,7 +53,7 @@ def summarise(data: Stream[Rows], rows: int, like: Tensor, tree: StickTree, cent
         else:
             counts.add_(targets.sum(0, dtype=wide.dtype))
             sums.addmm_(targets.to(wide).T, features)
-        features = features if centred else features.add_(mean)
+        features = features if origin is None else features.add_(mean - origin)
         scatter.addmm_(features.T, features) if rotated else scatter.add_(features.square_().sum(0))
 
     data.accumulate(add, counts, sums, scatter)

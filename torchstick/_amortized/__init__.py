@@ -1,0 +1,1 @@
+"""Layers that learn to infer a posterior in one forward pass."""

@@ -1,0 +1,150 @@
+"""The head that infers a latent variable for each input."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .._bayes.elbo import add_kl, expected_row_losses
+from .._bayes.gaussian import Gaussian, as_moments, gaussian_kl
+from .._bayes.predictive import Uncertainty, log_predictive, predictive_and_uncertainty
+from .._checks import Data, as_features, check_choice, check_positive, check_size
+from .._likelihood import log_probabilities
+from .._output_layer import OutputLayer
+from .._runtime import full_precision, wide_dtype, widen
+from .._sticks import uniform_logits
+from .._targets import read_targets
+from .._tree.structure import StickTree
+from ..bounds import BOUNDS, DEFAULT_BOUND
+
+
+class BottleneckStickBreakingHead(OutputLayer):
+    """A linear encoder to a Gaussian q(z | x), and linear sticks on z.
+
+    Each stick's log-odds are then Gaussian, so the loss needs no sample:
+
+        head(x, y) = a bound on -E_q log p(y | z) + beta KL(q(z | x) || N(0, I)).
+
+    A small ``beta`` makes it a variational bottleneck classifier. With ``beta=1``, and the data as both the network's
+    input and the target, it is the negative ELBO of a variational autoencoder.
+
+    ``head(x)`` and ``uncertainty`` take the sticks as independent, although they share z. The loss does not need to.
+
+    Args:
+        in_features: D.
+        num_classes: K.
+        latent_features: The size of z.
+        bias: Whether the encoder and the sticks have biases.
+        beta: The weight of the KL term.
+        variables: V, to decode that many categorical variables from one z. They share the tree.
+        tree: By default a balanced tree.
+        bound: One of :data:`torchstick.bounds.BOUNDS`.
+
+    Shape:
+        ``(*, D)`` to ``(*, K)``, or with ``variables`` to ``(*, V, K)``.
+
+    Example:
+        >>> counts = torch.tensor([[3.0, 0, 1, 5], [0, 2, 2, 0]])
+        >>> autoencoder = BottleneckStickBreakingHead(4, 4, latent_features=2, beta=1.0)
+        >>> autoencoder(counts.log1p(), counts).backward()
+        >>> autoencoder.decode(torch.randn(5, 2)).shape
+        torch.Size([5, 4])
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        latent_features: int,
+        bias: bool = True,
+        *,
+        beta: float = 0.05,
+        variables: int | None = None,
+        tree: StickTree | None = None,
+        bound: str = DEFAULT_BOUND,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        start = StickTree.balanced(num_classes) if tree is None else tree
+        super().__init__(in_features, num_classes, bias, start, device, dtype)
+        check_choice("bound", bound, BOUNDS)
+        self.latent_features = check_size("latent_features", latent_features)
+        self.beta, self.bound = check_positive("beta", beta), bound
+        self.variables = None if variables is None else check_size("variables", variables)
+        sticks = (*self._variable_shape, self.tree.num_sticks)
+
+        def parameter(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+
+        self.encoder_weight = parameter(2 * latent_features, in_features)
+        self.encoder_bias = parameter(2 * latent_features) if bias else None
+        self.weight = parameter(*sticks, latent_features)
+        self.bias = parameter(*sticks) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for weight in (self.encoder_weight, self.weight):
+            nn.init.uniform_(weight, -1 / math.sqrt(weight.shape[-1]), 1 / math.sqrt(weight.shape[-1]))
+        for bias in (self.encoder_bias, self.bias):
+            if bias is not None:
+                nn.init.zeros_(bias)
+
+    def forward(
+        self,
+        x: Tensor,
+        target: Data | None = None,
+        weight: Data | None = None,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+    ) -> Tensor:
+        """Predictive log-probabilities; or, given a ``target``, the loss, with :class:`StickBreakingHead`'s options.
+
+        With ``variables`` each of them is a row of the loss, and those of an input that are not ignored share its KL.
+        """
+        if target is None:
+            return self.decode(self.encode(x))
+        x, tree = as_features("x", x, self.encoder_weight), self.tree
+        shape = (*x.shape[:-1], *self._variable_shape)
+        targets = read_targets(target, shape, tree, weight, ignore_index, reduction, label_smoothing)
+        counted = targets.counted.view(-1, self.variables or 1)
+        z = self.encode(x.reshape(-1, self.in_features).where(counted.any(1, keepdim=True), 0))
+        mean, var = (values.flatten(0, -2) for values in self._logits(*z))
+        kl = gaussian_kl(z.mean, z.var, z.var.log() / 2, 0.0).sum(1) / counted.sum(1).clamp(min=1)
+        share = self.beta * kl.repeat_interleave(self.variables or 1)
+        return add_kl(targets, expected_row_losses(tree, mean, var, targets, self.bound), share)
+
+    def encode(self, x: Tensor) -> Gaussian:
+        """q(z | x), with the shape ``(*, latent_features)``. Its variances lie between 1e-6 and the prior's."""
+        x, dtype = as_features("x", x, self.encoder_weight), wide_dtype(self.weight.dtype)
+        bias = None if self.encoder_bias is None else widen(self.encoder_bias)
+        mean, spread = F.linear(x.to(dtype), widen(self.encoder_weight), bias).to(dtype).chunk(2, -1)
+        return Gaussian(mean, spread.sigmoid() + 1e-6)
+
+    def decode(self, z: Tensor | Gaussian) -> Tensor:
+        """The log-probabilities of the classes given z, or averaged over a Gaussian z."""
+        z, var = as_moments("z", z, self.weight)
+        logits = self._logits(z, torch.zeros_like(z) if var is None else var)
+        return log_probabilities(self.tree, logits.mean) if var is None else log_predictive(self.tree, *logits)
+
+    def uncertainty(self, x: Tensor) -> Uncertainty:
+        """Here ``epistemic`` is what z would add to x about the class. It is no measure of strangeness."""
+        return predictive_and_uncertainty(self.tree, *self._logits(*self.encode(x)))[1]
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, num_classes={self.num_classes}, latent_features={self.latent_features}, "
+            f"beta={self.beta}, variables={self.variables}, bound={self.bound!r}, tree={self.tree}"
+        )
+
+    @property
+    def _variable_shape(self) -> tuple[int, ...]:
+        return () if self.variables is None else (self.variables,)
+
+    def _logits(self, mean: Tensor, var: Tensor) -> Gaussian:
+        weight, shape = widen(self.weight).flatten(0, -2), (*mean.shape[:-1], *self.weight.shape[:-1])
+        intercept = uniform_logits(self.tree, weight.dtype) + (0 if self.bias is None else self.bias)
+        with full_precision(mean):
+            mean, var = F.linear(mean.to(weight), weight), F.linear(var.to(weight), weight.square())
+        return Gaussian(mean.view(shape) + intercept, var.view(shape))

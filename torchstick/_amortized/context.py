@@ -1,0 +1,75 @@
+"""A batch of labelled contexts, checked, in units and a class order that depend on nothing but their rows."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._checks import Data, as_features, check_values
+from .._runtime import wide_dtype
+from .._targets import read_targets
+from .._tree.structure import StickTree
+
+
+@dataclass(frozen=True)
+class Context:
+    """B tasks of n rows. Classes are renumbered by the leaves that they take in ``tree``."""
+
+    tree: StickTree
+    shape: tuple[int, ...]  # of the batch of tasks
+    features: Tensor  # (B, n, D) standardised, and zero for padding
+    mass: Tensor  # (B, n, K) zero for padding
+    centre: Tensor  # (B, 1, D)
+    radius: Tensor  # (B, 1, 1)
+    order: Tensor  # (B, K) the class at each leaf
+
+    def standardise(self, x: Tensor) -> Tensor:
+        return (x - self.centre) / self.radius
+
+    def by_class(self, by_leaf: Tensor) -> Tensor:
+        """``(B, *, K)`` values in the user's numbering."""
+        return by_leaf.gather(-1, self.order.argsort(1)[:, None].expand_as(by_leaf))
+
+
+def read_context(x: Data, y: Data, tree: StickTree, prior_centre: Tensor, ignore_index: int) -> Context:
+    """The centre is the mean of the rows and of ``prior_centre``, so that one row alone still has a direction."""
+    x = as_features("context_x", x, prior_centre).to(wide_dtype(prior_centre.dtype))
+    if x.ndim < 2:
+        raise ValueError(f"context_x must have shape (*, rows, {x.shape[-1]}), got {tuple(x.shape)}")
+    *shape, rows, width = x.shape
+    targets = read_targets(y, x.shape[:-1], tree, ignore_index=ignore_index, name="context_y")
+    mass = targets.class_mass(tree.num_classes, x.dtype).view(math.prod(shape), rows, tree.num_classes)
+    weight = mass.sum(2, keepdim=True)
+    x = x.reshape(len(mass), rows, width).where(weight > 0, 0)
+    check_values("context_x", x, x.isfinite(), "finite")
+    total = weight.sum(1, keepdim=True)
+    centre = (weight.mT @ x + prior_centre) / (total + 1)
+    spread = weight.mT @ (x - centre).square().sum(2, keepdim=True) / total.where(total > 0, 1)
+    radius = spread.where(spread > 1e-30, width).sqrt()
+    features = ((x - centre) / radius).where(weight > 0, 0)
+    order = _similar_order(*class_means(features.detach(), mass.detach()))
+    return Context(tree, tuple(shape), features, mass.gather(2, order[:, None].expand_as(mass)), centre, radius, order)
+
+
+def class_means(features: Tensor, mass: Tensor) -> tuple[Tensor, Tensor]:
+    """``(B, K, D)`` means and ``(B, K)`` counts. A class with less than one row is pulled towards the centre."""
+    counts = mass.sum(1)
+    return mass.mT @ features / counts.clamp(min=1)[..., None], counts
+
+
+def _similar_order(means: Tensor, counts: Tensor) -> Tensor:
+    """A tour from the outermost class to the nearest one left, with empty classes last.
+
+    It puts similar classes on one branch, and does not depend on how the classes are numbered.
+    """
+    num_classes, last = means.shape[1], (counts == 0) * 1e6
+    distances = torch.cdist(means, means) + last[:, None]
+    stops = [(((distances - last[:, None]) @ (counts > 0).to(means)[..., None])[..., 0] - last).argmax(1)]
+    visited = torch.zeros_like(counts, dtype=torch.bool)
+    for _ in range(num_classes - 1):
+        visited |= F.one_hot(stops[-1], num_classes).bool()
+        onward = distances.gather(1, stops[-1][:, None, None].expand(-1, 1, num_classes))[:, 0]
+        stops.append(onward.masked_fill(visited, torch.inf).argmin(1))
+    return torch.stack(stops, 1)

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchstick as ts
+from torchstick._bayes.rows import Stream
 from torchstick._bayes.scores import SCORE_SCALE
 from torchstick.bounds import BOUNDS
 
@@ -194,6 +195,42 @@ def test_many_blocks_sum_to_one_block(monkeypatch):
     assert_close(fitted_head(x, y, 40).calibrate(x, y)(x), expected(x), atol=1e-4, rtol=1e-4)
 
 
+@both_sticks
+@pytest.mark.parametrize("bound", ["piecewise", "saul_jordan", "quadrature"])
+@pytest.mark.parametrize("counts", [(1e6, 1000), (1e5, 10), (1e6, 10)])
+def test_rare_events_in_large_counts(sticks, bound, counts):
+    x, head = torch.randn(100, 2), ts.BayesianStickBreakingHead(2, 2, sticks=sticks, bound=bound)
+    assert head.fit(x, torch.tensor(counts).expand(100, 2), progress=False).converged
+    assert head(x)[:, 1].exp().mean().item() == pytest.approx(counts[1] / sum(counts), rel=0.1)
+
+
+def test_warnings_of_a_prior_that_cannot_suit():
+    x, y = blobs()
+    with pytest.warns(UserWarning, match="update keeps a fresh head's prior"):
+        ts.BayesianStickBreakingHead(3, 4).update(x, y, progress=False)
+    x[7, 1] = 9999
+    with pytest.warns(UserWarning, match="feature 1 holds over 99%"):
+        fitted_head(x, y)
+
+
+def test_heads_and_labels_from_inference_mode():
+    x, y = blobs()
+    expected = fitted_head(x, y).calibrate(x, y)(x)
+    with torch.inference_mode():
+        x, y = x.clone(), F.one_hot(y).double()
+        assert_close(fitted_head(x, y).calibrate(x, y)(x), expected)
+    assert_close(fitted_head(x, y).calibrate(x, y)(x.clone()), expected)
+
+
+def test_only_a_small_stream_is_kept(monkeypatch):
+    monkeypatch.setattr("torchstick._bayes.rows.CACHE_VALUES", 10)
+    for size, calls in [(3, 3), (4, 9)]:
+        seen = []
+        stream = Stream(lambda: range(3), False).map(seen.append, lambda _, size=size: size)
+        assert [len(list(stream.blocks())) for _ in range(2)] == [3, 3]
+        assert len(seen) == calls
+
+
 AWKWARD = {
     "collinear": lambda x, y: (x[:, :1] * torch.tensor([1.0, 1, -3]), y),
     "constant": lambda x, y: (torch.full_like(x, 1000)[:8], y[:8]),
@@ -210,6 +247,7 @@ AWKWARD = {
 @both_sticks
 @every_covariance
 @pytest.mark.parametrize("prior_scale", [None, 10.0])
+@pytest.mark.filterwarnings("ignore:feature 2 holds")
 @pytest.mark.filterwarnings("ignore::torchstick.ConvergenceWarning")
 def test_awkward_data_gives_a_finite_posterior(case, sticks, covariance, prior_scale):
     x, y = AWKWARD[case](*blobs(40, dtype=torch.float32))

@@ -241,6 +241,8 @@ def test_a_masked_class():
     head = ts.BayesianStickBreakingHead.from_softmax(linear)
     head.fit(x, y, progress=False)
     assert head.calibrate(x, y)(x)[:, 4].exp().sum() == 0
+    with pytest.raises(ValueError, match="masked"):
+        head.calibrate(x, y + 1)
     head(x, y).backward()
     assert all(
         values.isfinite().all() for values in (*head.uncertainty(x), head.log_scale.grad, head.score_weight.grad)

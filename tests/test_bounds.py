@@ -9,7 +9,7 @@ from scipy.special import expit
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
-from torchstick.bounds import BOUNDS, _mixture, expected_softplus
+from torchstick.bounds import BOUNDS, _mixture, _piecewise, expected_softplus
 
 every_bound = pytest.mark.parametrize("bound", BOUNDS)
 SIZES = torch.tensor([0.01, 0.3, 1, 2, 3.5, 6, 10, 17, 40, 100], dtype=torch.float64)
@@ -39,7 +39,7 @@ def test_quadrature_and_spline_are_close_everywhere(truth):
 def test_the_spline_hugs_softplus_from_above():
     """Which bounds its gap for every Gaussian: an expectation lies between the extremes."""
     x = torch.linspace(-30, 30, 60_001, dtype=torch.float64)
-    gap = expected_softplus(x, 0.0, "piecewise") - torch.logaddexp(x, torch.zeros(()))
+    gap = _piecewise._integrals(x, 0 * x)[0] - torch.logaddexp(x, torch.zeros(()))
     assert gap.min() > 0
     assert gap.max() < 3e-4
 
@@ -51,6 +51,14 @@ def test_the_spline_hugs_softplus_from_above():
 def test_known_gaps(bound, gaps):
     for (m, v), gap in zip([(0, 1), (0, 25), (-10, 9)], gaps, strict=True):
         assert expected_softplus(m, v, bound) - expectation(softplus, m, v) == pytest.approx(gap, rel=0.02, abs=5e-4)
+
+
+def test_the_tail_blends_in_without_leaving_the_gap():
+    mean, var = torch.cartesian_prod(torch.linspace(-20, -3, 60), torch.tensor([0.01, 0.5, 2, 6, 12])).double().T
+    truth = torch.tensor([expectation(softplus, m, v) for m, v in zip(mean.tolist(), var.tolist(), strict=True)])
+    gap = expected_softplus(mean, var, "piecewise") - truth
+    assert -1e-12 < gap.min() < gap.max() < 1.8e-4
+    assert (gap / truth)[mean + var < -6].max() < 0.05
 
 
 def test_saul_jordan_finds_its_minimum():

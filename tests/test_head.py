@@ -177,6 +177,10 @@ class TestReplaceLastLinear:
         assert not head.training
         assert_close(model(torch.arange(9)), expected)
 
+    def test_a_frozen_layer_stays_frozen(self):
+        head = ts.replace_last_linear(nn.Sequential(nn.Linear(4, 3)).requires_grad_(False))
+        assert not any(parameter.requires_grad for parameter in head.parameters())
+
     def test_a_named_layer_and_a_tree(self):
         model = nn.ModuleDict({"out": nn.Linear(4, 8), "hidden": nn.Linear(4, 4)})
         assert ts.replace_last_linear(model, "out", tree=ts.StickTree.balanced(8)).sticks == "linear"

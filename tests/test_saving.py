@@ -108,6 +108,14 @@ def test_the_posterior_and_its_calibration_travel(sticks, covariance, store):
         assert_close((clone(x), clone(x, y), clone.uncertainty(x)), (head(x), head(x, y), head.uncertainty(x)))
 
 
+def test_another_covariance_is_refused_whole():
+    head, saved = fitted_head(*blobs()), fitted_head(*blobs(), covariance="diagonal").state_dict()
+    before = copy.deepcopy(head.state_dict())
+    with pytest.raises(RuntimeError, match="not built with covariance='shared'"):
+        head.load_state_dict(saved, strict=False)
+    assert_close(head.state_dict(), before)
+
+
 def test_a_given_num_data_outranks_the_saved_one():
     head = ts.BayesianStickBreakingHead(3, 4, num_data=7)
     head.load_state_dict(fitted_head(*blobs()).state_dict())

@@ -64,10 +64,11 @@ def replace_last_linear(
         device=linear.weight.device,
         dtype=linear.weight.dtype,
     ).train(linear.training)
-    if head.sticks == "coupled":
+    if head.raw_coupling is not None:
         if not isinstance(linear.weight, nn.Parameter):
             raise TypeError(f"the layer {name!r} has a computed weight; remove its parametrization first")
         head.weight, head.bias = linear.weight, linear.bias
+        head.raw_coupling.requires_grad_(linear.weight.requires_grad)
     for path, module in linears.items():
         if module is linear:
             model.set_submodule(path, head)

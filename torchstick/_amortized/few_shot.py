@@ -17,7 +17,7 @@ from .._tree.scans import branch_sum
 from .._tree.structure import StickTree
 from ..bounds import BOUNDS, DEFAULT_BOUND
 from ..bounds._expected import turn_costs
-from .context import Context, class_means, read_context
+from .context import Context, read_context
 from .networks import BoundStep, Prototypes
 from .posterior import TaskPosterior, whiten
 from .sites import Sites
@@ -32,7 +32,7 @@ class AmortizedStickBreakingHead(nn.Module):
     """A Bayesian head for classes that it has never seen, from a few labelled context rows and no optimisation.
 
     The model is that of :class:`BayesianStickBreakingHead` with coupled sticks and full covariance. The offsets come
-    from the classes' means in a learned metric. The posterior comes from ``steps`` closed-form Jaakkola-Jordan updates,
+    from a shrunk discriminant analysis. The posterior comes from ``steps`` closed-form Jaakkola-Jordan updates,
     whose prior, tangent points and corrections are learned. A fresh layer already works, and training on episodes
     calibrates it.
 
@@ -42,7 +42,6 @@ class AmortizedStickBreakingHead(nn.Module):
     Args:
         in_features: D.
         steps: The number of updates.
-        rank: Of the metric's departure from the Euclidean one.
         bound: One of :data:`torchstick.bounds.BOUNDS`, for the ELBO.
 
     Shape:
@@ -61,7 +60,6 @@ class AmortizedStickBreakingHead(nn.Module):
         in_features: int,
         *,
         steps: int = 2,
-        rank: int = 64,
         bound: str = DEFAULT_BOUND,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -71,9 +69,7 @@ class AmortizedStickBreakingHead(nn.Module):
         self.in_features, self.bound = check_size("in_features", in_features), bound
         self.centre = nn.Parameter(torch.zeros(in_features, device=device, dtype=dtype))
         self.raw_logit_scale = nn.Parameter(torch.zeros((), device=device, dtype=dtype))
-        self.prototypes = Prototypes(
-            in_features, min(check_size("rank", rank), in_features), device=device, dtype=dtype
-        )
+        self.prototypes = Prototypes(device=device, dtype=dtype)
         self.steps = nn.ModuleList(BoundStep(device=device, dtype=dtype) for _ in range(check_size("steps", steps)))
 
     def reset_parameters(self) -> None:
@@ -127,7 +123,7 @@ class AmortizedStickBreakingHead(nn.Module):
         return f"in_features={self.in_features}, bound={self.bound!r}"
 
     def _infer(self, context: Context) -> TaskPosterior:
-        weight, bias = self.prototypes(*class_means(context.features, context.mass))
+        weight, bias = self.prototypes(context.features, context.mass)
         offsets = softmax_offsets(context.tree, context.features @ weight.mT + bias[:, None]).mT
         left, right = (mass.mT for mass in branch_sum(context.tree, context.mass))
         logit_scale = SMALLEST_LOGIT_SCALE * (1 + widen(self.raw_logit_scale).exp())

@@ -7,10 +7,12 @@ from torch import Tensor, nn
 
 from .._bayes.gaussian import Gaussian
 from .._runtime import widen
+from .context import class_means
+from .sites import ridge_solve
 
 HIDDEN = 16
 # The scores of a fresh layer are minus this times half the squared distance, in units of the context's radius.
-INITIAL_SHARPNESS = 8.0
+INITIAL_SHARPNESS = 20.0
 
 
 class Corrections(nn.Module):
@@ -31,30 +33,28 @@ class Corrections(nn.Module):
 
 
 class Prototypes(nn.Module):
-    """Class scores from the distance to each class's mean, in a learned metric and with a learned trust."""
+    """Linear discriminant analysis of each context, with a learned shrinkage and a learned trust in each class."""
 
-    def __init__(self, in_features: int, rank: int, **factory: Any) -> None:
+    def __init__(self, **factory: Any) -> None:
         super().__init__()
-        self.down = nn.Parameter(torch.empty(in_features, rank, **factory))
-        self.up = nn.Parameter(torch.empty(rank, in_features, **factory))
+        self.log_whitening = nn.Parameter(torch.zeros((), **factory))
         self.corrections = Corrections(5, 3, **factory)
-        self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        nn.init.normal_(self.down)
-        nn.init.zeros_(self.up)
+        nn.init.zeros_(self.log_whitening)
 
-    def forward(self, means: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, features: Tensor, mass: Tensor) -> tuple[Tensor, Tensor]:
         """The ``(B, K, D)`` weight and ``(B, K)`` bias of a softmax layer."""
-        down, up = widen(self.down) / self.down.shape[0], widen(self.up)
-        mapped = means + means @ down @ up
-        length, seen = mapped.square().sum(2), counts.clamp(max=1)
+        means, counts = class_means(features, mass)
+        rows = mass.sum(2, keepdim=True)
+        residuals = (rows * features - mass @ means) / rows.clamp(min=1e-6).sqrt()
+        directions = ridge_solve(residuals * widen(self.log_whitening).exp(), means)
+        length, seen = (directions * means).sum(2), counts.clamp(max=1)
         classes = seen.sum(1, keepdim=True).clamp(min=1)
         typical = [(values * seen).sum(1, keepdim=True) / classes for values in (counts.log1p(), length)]
         sharpness, pull, level = self.corrections(counts.log1p(), length.log1p(), classes.log(), *typical)
         sharpness = INITIAL_SHARPNESS * sharpness.exp()
-        weight = sharpness[..., None] * (mapped + mapped @ up.T @ down.T)
-        return weight, level - sharpness * (1 + pull) * length / 2
+        return sharpness[..., None] * directions, level - sharpness * (1 + pull) * length / 2
 
 
 class BoundStep(nn.Module):

@@ -47,6 +47,13 @@ class Sites:
         return log_root + (self.mean.square().sum((1, 2)) - (self.curvature * own_var).sum((1, 2))) / 2
 
 
+def ridge_solve(rows: Tensor, vectors: Tensor) -> Tensor:
+    """``vectors (I + rowsᵀ rows)⁻¹`` for ``(B, n, D)`` rows and ``(B, K, D)`` vectors."""
+    if rows.shape[1] >= rows.shape[2]:
+        return _solve(_cholesky_of_identity_plus(rows.mT @ rows), vectors.mT).mT
+    return vectors - _solve(_cholesky_of_identity_plus(rows @ rows.mT), rows @ vectors.mT).mT @ rows
+
+
 def outer_products(inputs: Tensor, curvature: Tensor) -> Tensor:
     """``(B, S, F, F)``, Zᵀ Ω Z."""
     return inputs.mT[:, None] @ (curvature[..., None] * inputs[:, None])
@@ -54,7 +61,7 @@ def outer_products(inputs: Tensor, curvature: Tensor) -> Tensor:
 
 def _cholesky_of_identity_plus(matrices: Tensor) -> Tensor:
     """The last term keeps repeated rows with large counts from burying the identity under rounding error."""
-    padding = 1 + 16 * torch.finfo(matrices.dtype).eps * matrices.diagonal(dim1=2, dim2=3)
+    padding = 1 + 16 * torch.finfo(matrices.dtype).eps * matrices.diagonal(dim1=-2, dim2=-1)
     return torch.linalg.cholesky_ex(matrices + padding.diag_embed()).L
 
 

@@ -32,7 +32,7 @@ def fit_calibration(model: BayesianSticks, data: Stream[Rows], rows: int) -> Ten
         logits = model.logits(block[0])
         return log_predictive(model.tree, logits.mean, logits.var), model.point_estimate(logits), block[1]
 
-    blocks = data.map(prepare, 2 * rows * model.tree.num_classes)
+    blocks = data.map(prepare, lambda block: 3 * block[0].numel())
     start = model.prior_log_scale.new_tensor(UNCALIBRATED)
     exponents = start.clone()
 
@@ -52,5 +52,7 @@ def fit_calibration(model: BayesianSticks, data: Stream[Rows], rows: int) -> Ten
         exponents.grad = (grad + exponents - start) / rows
         return (loss + (exponents - start).square().sum() / 2) / rows
 
+    if not objective() * rows < -LOG_ZERO / 1e10:
+        raise ValueError("labels must not name a masked class, and the features must not overflow the scores")
     torch.optim.LBFGS([exponents], max_iter=40, tolerance_change=1e-8, line_search_fn="strong_wolfe").step(objective)
     return exponents.detach()

@@ -68,15 +68,15 @@ def outside_autograd(like: Tensor) -> Iterator[None]:
 def fit(model: BayesianSticks, data: Stream[Rows], rows: int, plan: Plan) -> tuple[BayesianSticks, FitReport]:
     """Start from the prior. The evidence would take that of coupled sticks to zero, since their offsets fit already."""
     model, basis, converged = _adapt_to_data(model, data, rows, plan)
-    problem = Problem.of(model, basis, data, rows, plan.bound, plan.tol)
+    problem = Problem.of(model, basis, data, plan.bound, plan.tol)
     by_evidence = plan.sets_prior and model.sticks == "linear"
     return _solve(problem, ascend_with_evidence(problem) if by_evidence else problem.ascend(), plan, converged)
 
 
-def update(model: BayesianSticks, data: Stream[Rows], rows: int, plan: Plan) -> tuple[BayesianSticks, FitReport]:
+def update(model: BayesianSticks, data: Stream[Rows], plan: Plan) -> tuple[BayesianSticks, FitReport]:
     """Start from the posterior, which is also the prior."""
     basis = None if model.weights.is_full else model.weights.axes
-    problem = Problem.of(model, basis, data, rows, plan.bound, plan.tol)
+    problem = Problem.of(model, basis, data, plan.bound, plan.tol)
     return _solve(problem, problem.ascend(problem.posterior()), plan, converged=True)
 
 
@@ -88,6 +88,12 @@ def _adapt_to_data(
     origin = like.new_zeros(model.in_features) if not has_bias else None if plan.sets_prior else model.centre
     summary = summarise(data, rows, like, model.tree, origin, rotated=plan.covariance != "diagonal")
     centre, converged = summary.mean if origin is None else origin, True
+    if (plan.sets_prior or plan.trains_scores) and summary.dominant_feature is not None:
+        warnings.warn(
+            f"feature {summary.dominant_feature} holds over 99% of the variance, so the default prior leaves the "
+            "others almost no effect; standardise the features, or look for outliers",
+            stacklevel=4,
+        )
     if plan.builds_tree:
         tree = from_layout(cluster(summary.class_means.cpu().double(), summary.class_counts.cpu()))
         model = replace(model, tree=tree.to(like.device))

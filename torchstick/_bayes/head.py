@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -215,9 +216,15 @@ class BayesianStickBreakingHead(BayesianState):
         The arguments are those of :meth:`fit`.
         """
         plan = self._plan(max_passes, tol, progress)
+        if (self._given_scale is None or self._trains_scores) and not self._is_fitted and self.kl() < 1e-3:
+            warnings.warn(
+                "update keeps a fresh head's prior and offsets, which know nothing of the data; "
+                "call fit on the first rows, or use sticks='linear' with a prior_scale",
+                stacklevel=2,
+            )
         with fitting.outside_autograd(self.mean):
             data, rows = self._read(features, labels, distributed, at_least=0)
-            model, report = fitting.update(self._model(), data, rows, plan)
+            model, report = fitting.update(self._model(), data, plan)
             self._adopt(model)
         self._counted_rows += rows
         return report

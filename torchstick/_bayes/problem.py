@@ -32,9 +32,7 @@ class Problem:
     tol: float
 
     @classmethod
-    def of(
-        cls, model: BayesianSticks, basis: Tensor | None, data: Stream[Rows], rows: int, bound: str, tol: float
-    ) -> Problem:
+    def of(cls, model: BayesianSticks, basis: Tensor | None, data: Stream[Rows], bound: str, tol: float) -> Problem:
         dtype = torch.float64 if model.weights.is_full else model.weights.mean.dtype
 
         def prepare(block: Rows) -> Design:
@@ -43,7 +41,9 @@ class Problem:
             offsets = 0.0 if model.score_weight is None else pairs.offsets(model.tree, model.scores(features))
             return Design(inputs if basis is None else inputs @ basis, pairs, offsets)
 
-        return cls(model, basis, data.map(prepare, rows * (model.in_features + 8 * model.tree.depth)), bound, tol)
+        return cls(
+            model, basis, data.map(prepare, lambda block: block.inputs.numel() + 7 * len(block.pairs.rows)), bound, tol
+        )
 
     def prior(self) -> Belief[Any]:
         prior = self.model.prior()

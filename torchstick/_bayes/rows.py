@@ -32,11 +32,13 @@ class Stream(Generic[Block]):
     blocks: Callable[[], Iterable[Block]]
     distributed: bool
 
-    def map(self, function: Callable[[Block], Result], values: float) -> Stream[Result]:
-        """The stream of results, which hold about ``values`` numbers in all. A small one is computed once."""
-        if values > CACHE_VALUES:
-            return Stream(lambda: map(function, self.blocks()), self.distributed)
-        results = list(map(function, self.blocks()))
+    def map(self, function: Callable[[Block], Result], size: Callable[[Result], int]) -> Stream[Result]:
+        """The stream of results. If their ``size`` in numbers is small in all, they are computed only once."""
+        results, values = [], 0
+        for result in map(function, self.blocks()):
+            results.append(result)
+            if (values := values + size(result)) > CACHE_VALUES:
+                return Stream(lambda: map(function, self.blocks()), self.distributed)
         return Stream(lambda: results, self.distributed)
 
     def accumulate(self, add: Callable[[Block], object], *totals: Tensor) -> None:
@@ -115,10 +117,10 @@ def _stack(pieces: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
 
 def _check(features: Tensor, labels: Tensor, like: Tensor, tree: StickTree) -> Rows:
     """Without the rows labelled -100. Values are checked on the CPU, where a failure is an exception."""
-    targets = read_targets(labels.cpu(), (len(features),), tree.to("cpu"), name="labels")
+    targets = read_targets(labels.to("cpu", copy=True), (len(features),), tree.to("cpu"), name="labels")
     if not targets.counted.all():
         features, targets = features[targets.counted.to(features.device)], targets[targets.counted]
-    features = features.to(like)
+    features = features.to(like, copy=features.is_inference())
     if len(features):
         extremes = torch.stack(features.aminmax()).cpu()
         check_values("features", extremes, extremes.abs() < LARGEST_FEATURE, f"finite and below {LARGEST_FEATURE:g}")

@@ -30,7 +30,10 @@ def fit_scores(
     unit = (1 + signal * (summary.variances * prior_scale**2).to(centre)).rsqrt()
     bias_unit = (1 + signal[:, 0] * BIAS_SCALE**2).rsqrt() * bias
     free, free_bias = torch.zeros_like(unit), torch.zeros_like(bias_unit)
-    inputs = data.map(lambda rows: (summary.along_axes(rows[0] - centre), rows[1]), summary.rows * len(centre))
+    inputs = data.map(
+        lambda rows: (summary.along_axes(rows[0] - centre), rows[1]),
+        lambda rows: rows[0].numel() + rows[1].values.numel(),
+    )
 
     def objective() -> Tensor:
         weight, intercept = free * unit, free_bias * bias_unit  # standard normal under the prior

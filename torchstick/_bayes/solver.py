@@ -23,6 +23,8 @@ from .precision import Diagonal, Full
 from .rows import Stream
 
 MEMORY = 4
+# An uphill step that fails at this length has met rounding error.
+SHORTEST_STEP = 1e-7
 P = TypeVar("P", Diagonal, Full)
 
 
@@ -84,15 +86,19 @@ def ascend(
     while True:
         yield point, float(elbo.sum())
         gradient, old = point.gradient(prior), point.precision
-        precision = kind(old.value.lerp(prior.precision.value + point.curvature, _by_stick(step, old.value)))
-        move = _quasi_newton(gradient, precision, memory).mul_(step[:, None])
-        growth = precision.diagonal() / old.diagonal()
-        gain = _dot(gradient, move).maximum(step * _dot(gradient, precision.solve(gradient)))
-        gain += _dot(growth - 1, growth.log()) / (2 * step)
-        if not (gain > tol * (1 + elbo.abs())).any():
+        target = kind(prior.precision.value + point.curvature)
+        growth = target.diagonal() / old.diagonal()
+        precision = kind(old.value.lerp(target.value, _by_stick(step, old.value)))
+        move = _quasi_newton(gradient, precision, memory)
+        # What a whole step promises. A short step's promise would make a rejection look like convergence.
+        gain = (
+            _dot(gradient, move).maximum(_dot(gradient, precision.solve(gradient))) + _dot(growth - 1, growth.log()) / 2
+        )
+        if not ((gain > tol * (1 + elbo.abs())) & (step > SHORTEST_STEP)).any():
             return
 
-        trial = evaluate(data, point.mean + move, precision, bound)
+        del target, growth  # before the pass, which is the peak of memory
+        trial = evaluate(data, point.mean + move.mul_(step[:, None]), precision, bound)
         change = gradient.sub_(trial.gradient(prior))
         # A true curvature is at least the prior's. Less means that the new variances moved the gradient.
         usable = _dot(move, change) > _dot(move, prior.precision.times(move))
@@ -101,8 +107,8 @@ def ascend(
         trial_elbo = trial.elbo(prior)
         better = trial_elbo >= elbo
         point = trial if better.all() else _choose(better, trial, point)
-        elbo, step = trial_elbo.where(better, elbo), (1.5 * step).clamp(max=1).where(better, step / 3)
-        del trial, old, precision, growth  # before the next pass, which is the peak of memory
+        elbo, step = trial_elbo.where(better, elbo), (2 * step).clamp(max=1).where(better, step / 4)
+        del trial, precision
 
 
 def _quasi_newton(gradient: Tensor, precision: P, memory: Sequence[tuple[Tensor, Tensor, Tensor]]) -> Tensor:

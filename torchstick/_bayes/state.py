@@ -1,6 +1,7 @@
 """The tensors of a Bayesian head, and their passage to and from the immutable model that functions work on."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -110,6 +111,12 @@ class BayesianState(OutputLayer):
             f"sticks={self.sticks!r}, bound={self.bound!r}, covariance={self.covariance!r}, tree={self.tree}"
         )
 
+    def _check_fits(self, tree: StickTree, state_dict: dict[str, Any], prefix: str) -> None:
+        super()._check_fits(tree, state_dict, prefix)
+        for name, option in {"basis": "covariance", "shear": "covariance", "score_weight": "sticks"}.items():
+            if prefix + "log_scale" in state_dict and (prefix + name in state_dict) == (getattr(self, name) is None):
+                raise ValueError(f"the saved head was not built with {option}={getattr(self, option)!r}")
+
     def _model(self) -> BayesianSticks:
         axes = self.basis if self._is_fitted else None
         if self.shear is not None:
@@ -140,12 +147,12 @@ class BayesianState(OutputLayer):
         self._store(calibration=self.calibration.new_tensor(UNCALIBRATED) if exponents is None else exponents)
         self._is_calibrated = exponents is not None
 
-    @torch.no_grad()
     def _store(self, **values: Tensor | None) -> None:
         """In place, so that optimizers and DDP keep hold of the parameters; and all of them or none."""
         pairs = [(getattr(self, name), value) for name, value in values.items() if value is not None]
         for own, value in pairs:
             if own.dtype == torch.float16 and not own.is_meta and (value.half().isinf() & value.isfinite()).any():
                 raise ValueError("the fitted values overflow float16; rescale the features or use a float32 head")
-        for own, value in pairs:
-            own.copy_(value)
+        with torch.inference_mode(self.mean.is_inference()), torch.no_grad():
+            for own, value in pairs:
+                own.copy_(value)

@@ -11,12 +11,12 @@ from .rows import Rows, Stream
 
 @dataclass(frozen=True)
 class Summary:
-    rows: int
     class_counts: Tensor  # (K,)
     class_means: Tensor  # (K, D), about the mean of all rows
     mean: Tensor  # (D,)
     variances: Tensor  # (D,) along the axes, about the origin if one was given and else the mean
     axes: Tensor | None  # (D, D) eigenvectors, or None for the features' own axes
+    dominant_feature: int | None  # one that holds nearly all the variance
 
     @property
     def radius(self) -> float:
@@ -57,12 +57,14 @@ def summarise(
         scatter.addmm_(features.T, features) if rotated else scatter.add_(features.square_().sum(0))
 
     data.accumulate(add, counts, sums, scatter)
+    spread = scatter.diagonal() if rotated else scatter
+    dominant = int(spread.argmax()) if spread.count_nonzero() > 1 and spread.max() > 0.99 * spread.sum() else None
     variances, axes = torch.linalg.eigh(scatter.div_(rows)) if rotated else (scatter / rows, None)
     return Summary(
-        rows,
         counts,
         sums.div_(counts.where(counts > 0, 1)[:, None]).to(like),
         mean.to(like),
         variances.clamp(min=0),
         None if axes is None else axes.to(like),
+        dominant,
     )

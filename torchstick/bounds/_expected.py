@@ -32,8 +32,8 @@ def expected_softplus(mean: Data | float, var: Data | float, bound: str = DEFAUL
     - ``"saul_jordan"``: the minimum over a of a²v/2 + softplus(m + (1 - 2a)v/2).
       Exact at v = 0; good in the tails, loose where |m| is small beside v.
     - ``"bohning"``: softplus(m) + v/8. Exact at v = 0; the cheapest and the loosest.
-    - ``"piecewise"``: the exact expectation of a quadratic spline that lies above softplus.
-      Within 3e-4 for every m and v.
+    - ``"piecewise"``: the exact expectation of a quadratic spline that lies above softplus, with an
+      exponential tail. Within 3e-4 for every m and v.
     - ``"quadrature"``: no bound, but the value itself to within 3e-6.
 
     Tangent points are solved inside the call. Every choice is differentiable in m and v, at v = 0 too.

@@ -5,6 +5,9 @@ Ours is a convex spline with a continuous slope, so its curvature gives a valid 
     f(x) = FLOOR + Σ_j JUMPS_j [relu(x + KNOTS_j)² - relu(x - KNOTS_j)²] / 2 >= softplus(x).
 
 examples/fit_tables.py fits the table.
+
+A spline is flat past its last knot, so it could not fit a probability below its floor. In the tail, it therefore
+fades into Jensen's bound softplus(m + v/2), whose gap is at most exp(2m + 2v)/2. A blend of bounds is a bound.
 """
 
 import math
@@ -14,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._likelihood import softplus
 from .._runtime import LOG2_E, is_traced
 
 KNOTS = (0.567369, 1.068593, 1.54736, 2.042104, 2.581533, 3.199293, 3.945743, 4.913806, 6.319852, 8.859509)
@@ -31,6 +35,8 @@ JUMPS = (
 )
 FLOOR = 0.0001711
 # The gap lies between 1.0e-06 and 1.72e-04.
+# The m + v below which Jensen's gap is less than the spline's.
+TAIL = -4.0
 
 # Both signs of each knot, and half its jump times 1, t and t², scaled to a final slope of exactly 1.
 _KNOTS = [sign * knot for sign in (-1, 1) for knot in KNOTS]
@@ -42,7 +48,9 @@ _POWERS = [
 
 
 def expected_spline(mean: Tensor, var: Tensor) -> Tensor:
-    return _integrals(mean, var)[0] if is_traced() else _Spline.apply(mean, var)
+    spline = _integrals(mean, var)[0] if is_traced() else _Spline.apply(mean, var)
+    depth = ((TAIL - mean - var) / 2).clamp(0, 1)
+    return spline.lerp(softplus(mean + var / 2), depth * depth * (3 - 2 * depth))
 
 
 class _Spline(torch.autograd.Function):

@@ -1,5 +1,7 @@
 PYTHON ?= python3
 DATA ?= ../shared/data
+# Set it empty once the extra "peers" is installed.
+PEERS ?= --no-peers
 BIN := .venv/bin
 READY := .venv/.ready
 
@@ -21,6 +23,11 @@ bench: $(READY)
 	$(BIN)/python examples/benchmarks/scaling.py
 	$(BIN)/python examples/benchmarks/accuracy.py --data $(DATA)
 	$(BIN)/python examples/benchmarks/austen.py --data $(DATA)
+	$(BIN)/python examples/benchmarks/bound_gaps.py
+	$(BIN)/python examples/benchmarks/uncertainty.py --data $(DATA) $(PEERS)
+	$(BIN)/python examples/benchmarks/bayes_speed.py --data $(DATA) $(PEERS)
+	$(BIN)/python examples/benchmarks/few_shot.py --data $(DATA)
+	$(BIN)/python examples/benchmarks/noisy_labels.py --data $(DATA)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

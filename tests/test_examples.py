@@ -29,9 +29,11 @@ def data(tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("data"), np.random.default_rng(0)
     letters = [",".join([*map(str, rng.integers(16, size=16)), chr(65 + i % 10)]) for i in range(400)]
     (folder / "letter.csv").write_text("\n".join(["header", *letters]))
-    splits = np.repeat(["train", "val", "test", "oos_train", "oos_val", "oos_test"], 60)
-    labels = np.where(np.char.startswith(splits, "oos"), -1, np.arange(360) % 5)
-    np.savez(folder / "clinc150_minilm.npz", features=rng.normal(size=(360, 384)) / 20, labels=labels, split=splits)
+    splits = np.repeat(["train", "val", "test", "oos_train", "oos_val", "oos_test"], [1800, 60, 60, 9, 9, 9])
+    labels = np.where(np.char.startswith(splits, "oos"), -1, np.arange(len(splits)) % 60)
+    np.savez(
+        folder / "clinc150_minilm.npz", features=rng.normal(size=(len(splits), 16)) / 4, labels=labels, split=splits
+    )
     words = [a + b for a in "abcdefghijklmnop" for b in "abcdefghijklmnop"]
     (folder / "austen.txt.gz").write_bytes(gzip.compress(" ".join(rng.choice(words, 11_000)).encode()))
     return folder
@@ -53,6 +55,9 @@ def run(script, arguments, monkeypatch, capsys):
     [
         ("demo.py", "linear tree"),
         ("uncertain_digits.py --plot {plot}", "AUROC"),
+        ("few_shot_digits.py --plot {plot}", "20 images"),
+        ("benchmarks/few_shot.py --data {data}", "20-way"),
+        ("benchmarks/noisy_labels.py --data {data}", "sampled"),
         ("benchmarks/speed.py", "sparse gradients"),
         ("benchmarks/scaling.py --plot {plot}", " MB |"),
         ("benchmarks/accuracy.py --data {data} --only Letter", "from features"),

@@ -28,14 +28,14 @@ LAPLACE_PRECISIONS = [0.01, 0.1, 1, 3, 10, 30, 100, 1000, 1e4]
 class Task:
     splits: data.OpenSet
     body: Callable[[], nn.Module]
-    features: int
+    features: int | None  # None for those of the data
     epochs: float
     batch: int
     weight_decays: list[float]
 
     @property
     def size(self) -> tuple[int, int]:
-        return self.features, int(self.splits.train.y.max()) + 1
+        return self.features or self.splits.train.x.shape[1], int(self.splits.train.y.max()) + 1
 
     def train(self, make_head: Callable[[], nn.Module], decay: float) -> tuple[nn.Module, data.OpenSet]:
         """The trained head, and the splits as its features. Every body of one seed starts alike."""
@@ -137,7 +137,7 @@ def main() -> None:
     parser.add_argument("--no-peers", action="store_true", help="leave out vbll and laplace-torch")
     args = parser.parse_args()
     tasks = {
-        "CLINC150": (1, lambda: Task(data.open_clinc150(args.data), nn.Identity, 384, 15, 256, [0.01, 0.1, 0.5])),
+        "CLINC150": (1, lambda: Task(data.open_clinc150(args.data), nn.Identity, None, 15, 256, [0.01, 0.1, 0.5])),
         "Fashion-MNIST": (
             3,
             lambda: Task(data.hold_out(*data.fashion_mnist(args.fashion), 3, 5400, 600), cnn, 128, 4, 128, [0.01]),

@@ -48,7 +48,9 @@ class Prototypes(nn.Module):
         means, counts = class_means(features, mass)
         rows = mass.sum(2, keepdim=True)
         residuals = (rows * features - mass @ means) / rows.clamp(min=1e-6).sqrt()
-        directions = ridge_solve(residuals * widen(self.log_whitening).exp(), means)
+        residuals = residuals * widen(self.log_whitening).exp()
+        # The second factor is the mean eigenvalue, so that more rows change the metric's shape and not its size.
+        directions = ridge_solve(residuals, means) * (1 + residuals.square().mean(2).sum(1))[:, None, None]
         length, seen = (directions * means).sum(2), counts.clamp(max=1)
         classes = seen.sum(1, keepdim=True).clamp(min=1)
         typical = [(values * seen).sum(1, keepdim=True) / classes for values in (counts.log1p(), length)]

@@ -17,7 +17,8 @@ class Uncertainty(NamedTuple):
         total: The entropy of the posterior predictive.
         aleatoric: The expected entropy given the weights: noise that more data would not remove.
         epistemic: Their difference, the mutual information of class and weights.
-        ood: The recommended out-of-distribution score, at present ``epistemic``. Higher is stranger.
+        ood: The recommended out-of-distribution score; higher is stranger. It is ``epistemic``, times its share of
+            ``total``, which discounts rows that are merely ambiguous, times the log-odds' typical standard deviation.
     """
 
     total: Tensor
@@ -37,6 +38,8 @@ def predictive_and_uncertainty(tree: StickTree, mean: Tensor, var: Tensor) -> tu
     log_probs = path_sum(tree, log_left, log_right)
     left, right = branch_sum(tree, log_probs.exp())
     total = charge(left, -log_left) + charge(right, -log_right)
-    aleatoric = ((left + right) * expected_entropy(mean, var)).sum(-1).minimum(total)
+    reach = left + right
+    aleatoric = (reach * expected_entropy(mean, var)).sum(-1).minimum(total)
     epistemic = total - aleatoric
-    return log_probs, Uncertainty(total, aleatoric, epistemic, epistemic)
+    spread = ((reach * var).sum(-1) / reach.sum(-1).clamp(min=1) + 1e-20).sqrt()
+    return log_probs, Uncertainty(total, aleatoric, epistemic, epistemic.square() / (total + 1e-20) * spread)

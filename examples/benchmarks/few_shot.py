@@ -1,0 +1,133 @@
+"""The amortized head on unseen CLINC150 intents, beside nearest class mean and logistic regression."""
+
+import time
+from collections.abc import Callable
+from statistics import mean, median
+
+import data
+import torch
+import torch.nn.functional as F
+from episodes import Episodes, by_class, draw, meta_train
+from measure import command_line, print_setup, print_table, time_in_turns
+from metrics import accuracy, best_temperature, nll
+from torch import Tensor
+
+import torchstick as ts
+
+SETTINGS = [(5, 1), (5, 5), (20, 5)]
+QUERIES = 10
+Method = Callable[[Episodes], Tensor]
+
+
+def nearest_mean(tasks: Episodes, cosine: bool) -> Tensor:
+    means = tasks.context_x.unflatten(1, (tasks.num_classes, -1)).mean(2)
+    return tasks.x @ F.normalize(means, dim=2).mT if cosine else -torch.cdist(tasks.x, means).square() / 50
+
+
+def logistic_regression(tasks: Episodes, prior_var: float) -> Tensor:
+    """Each task's own, by L-BFGS in the span of its rows. The tasks are independent, so one run fits them all."""
+    rows = torch.cat([tasks.context_x, tasks.x], 1)
+    gram = (rows @ tasks.context_x.mT / rows.shape[2] + 1).double()
+    size = tasks.context_x.shape[1]
+    inputs = torch.linalg.solve_triangular(
+        torch.linalg.cholesky(gram[:, :size] + 1e-6 * torch.eye(size)).mT, gram, upper=True, left=False
+    )
+    weight = inputs.new_zeros(len(rows), size, tasks.num_classes, requires_grad=True)
+
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        value = F.cross_entropy((inputs[:, :size] @ weight).mT, tasks.context_y, reduction="sum")
+        value = value + weight.square().sum() / (2 * prior_var)
+        value.backward()
+        return value
+
+    optimizer = torch.optim.LBFGS(
+        [weight], 1, 100, tolerance_change=1e-6, history_size=10, line_search_fn="strong_wolfe"
+    )
+    optimizer.step(loss)
+    return (inputs[:, size:] @ weight.detach()).float()
+
+
+PEERS: dict[str, list[Method]] = {
+    "nearest class mean": [lambda tasks, cosine=cosine: nearest_mean(tasks, cosine) for cosine in (False, True)],
+    "logistic regression": [lambda tasks, var=var: logistic_regression(tasks, var) for var in (0.1, 1, 10, 100)],
+}
+
+
+def tune(candidates: list[Method], tasks: Episodes) -> Method:
+    """The candidate and temperature with the lowest NLL."""
+    scores, y = [candidate(tasks).flatten(0, 1) for candidate in candidates], tasks.y.flatten()
+    temperatures = [best_temperature(each, y) for each in scores]
+    best = min(range(len(scores)), key=lambda i: nll(scores[i] / temperatures[i], y))
+    return lambda tasks: candidates[best](tasks) / temperatures[best]
+
+
+def compare(few: ts.AmortizedStickBreakingHead, seen: Tensor, unseen: Tensor, batches: int, size: int) -> None:
+    columns: dict[str, list[str]] = {}
+    for ways, shots in SETTINGS:
+        methods = {name: tune(each, draw(seen, 5 * size, ways, shots, QUERIES)) for name, each in PEERS.items()}
+        fresh = ts.AmortizedStickBreakingHead(seen.shape[2])
+        for name, layer in {"**amortized head**": few, "the same, untrained": fresh}.items():
+            methods[name] = torch.no_grad()(lambda tasks, layer=layer: layer(tasks.x, **tasks.context))
+        results = {name: [] for name in methods}
+        for tasks in (draw(unseen, size, ways, shots, QUERIES) for _ in range(batches)):
+            for name, method in methods.items():
+                pair = method(tasks).flatten(0, 1), tasks.y.flatten()
+                results[name].append([accuracy(*pair), nll(*pair)])
+        for name, runs in results.items():
+            columns.setdefault(name, []).append("{:.2f}, {:.4f}".format(*torch.tensor(runs).mean(0)))
+    header = ["accuracy %, NLL", *(f"{ways}-way {shots}-shot" for ways, shots in SETTINGS)]
+    print_table(header, [[name, *cells] for name, cells in columns.items()])
+
+
+@torch.no_grad()
+def show_uncertainty(few: ts.AmortizedStickBreakingHead, unseen: Tensor, tasks: int) -> None:
+    rows = []
+    for shots in (1, 2, 5, 10, 20):
+        six = draw(unseen, tasks, 6, shots, QUERIES)
+        posterior = few.infer(six.context_x[:, : 5 * shots], six.context_y[:, : 5 * shots], 5)
+        epistemic = posterior.uncertainty(six.x).epistemic
+        rows.append([shots, *(f"{epistemic[which].mean():.3f}" for which in (six.y < 5, six.y == 5))])
+    print_table(["rows a class, 5-way", "epistemic, present class", "absent class"], rows)
+
+
+@torch.no_grad()
+def compare_with_fit(few: ts.AmortizedStickBreakingHead, unseen: Tensor, rounds: int) -> None:
+    """The gap is to a fit of the same model: the frozen head keeps its offsets, tree and prior."""
+
+    def row(ways: int, shots: int) -> list[str]:
+        tasks = draw(unseen, 16, ways, shots, QUERIES)
+        x, y, gaps, elbos = tasks.context_x, tasks.context_y, [], []
+        for task in range(rounds):
+            posterior = few.infer(x[task], y[task], ways)
+            elbos.append(posterior.elbo.item())
+            gaps.append(posterior.freeze().fit(x[task], y[task], progress=False).elbo[-1] - elbos[-1])
+        jobs = {
+            "fit": lambda: ts.BayesianStickBreakingHead(x.shape[2], ways).fit(x[0], y[0], progress=False),
+            "alone": lambda: few.infer(x[0], y[0], ways),
+            "batched": lambda: few.infer(x, y, ways),
+        }
+        fit, alone, batched = (1e3 * median(turns) for turns in time_in_turns(jobs, rounds).values())
+        times = [f"{each:.2f} ({fit / each:.0f}x)" for each in (alone, batched / len(x))]
+        return [f"{ways}-way {shots}-shot", f"{fit:.0f}", *times, f"{mean(elbos):.4f}", f"{mean(gaps):.4f}"]
+
+    header = ["ms a task", "default fit", "one task", "16 at once", "ELBO, nats", "amortization gap"]
+    print_table(header, [row(*setting) for setting in SETTINGS])
+
+
+def main() -> None:
+    args = command_line(__doc__, data=True).parse_args()
+    torch.manual_seed(0)
+    print_setup()
+    pool = by_class(*data.clinc150(args.data, "train"))
+    seen, unseen = pool[torch.randperm(len(pool))].tensor_split([len(pool) * 2 // 3])
+    start = time.perf_counter()
+    few = meta_train(seen, steps=2 if args.quick else 1000)
+    print(f"meta-training: {time.perf_counter() - start:.0f} s\n")
+    compare(few, seen, unseen, *((1, 1) if args.quick else (20, 50)))
+    show_uncertainty(few, unseen, 2 if args.quick else 200)
+    compare_with_fit(few, unseen, 1 if args.quick else 3)
+
+
+if __name__ == "__main__":
+    main()

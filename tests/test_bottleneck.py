@@ -113,3 +113,13 @@ def test_bad_input():
         head(torch.zeros(1, 3), [0])
     with pytest.raises(ValueError, match=r"z must have shape \(\*, 2\)"):
         head.decode(torch.zeros(3))
+
+
+def test_a_nan_row_spoils_only_itself():
+    head, x = ts.BottleneckStickBreakingHead(4, 3, 2, beta=0), torch.randn(3, 4)
+    assert_close(head(x.index_fill(0, torch.tensor(0), torch.nan))[1:], head(x[1:]))
+
+
+def test_the_meta_device():
+    head = ts.BottleneckStickBreakingHead(4, 3, 2, device="meta")
+    assert head(torch.empty(5, 4, device="meta")).shape == (5, 3)

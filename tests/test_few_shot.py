@@ -106,7 +106,32 @@ def test_no_rows_give_the_prior():
     assert_close(posterior.log_probs(x).exp(), torch.full((6, 4), 0.25).double())
     assert posterior.freeze().kl().item() == pytest.approx(0, abs=1e-9)
     x, _, context = task(12, 4, classes=3)
-    assert few(x, **context | {"num_classes": 6})[:, 3:].exp().min() > 0
+    log_probs = few(x, **context | {"num_classes": 6})
+    assert log_probs[:, 3:].exp().min() > 0
+    assert (log_probs.argmax(1) < 3).all()
+    assert_close(few(x, context_x=x[:0], context_y=[], num_classes=4).exp(), torch.full((6, 4), 0.25).double())
+
+
+@both_spaces
+def test_the_features_origin_and_unit_do_not_matter(rows, features):
+    few, (x, _, context) = random_layer(features), task(rows, features)
+    assert_close(few(x / 50 + 100, **context | {"context_x": context["context_x"] / 50 + 100}), few(x, **context))
+
+
+@pytest.mark.parametrize("seen", [2, 5])
+def test_class_numbers_do_not_matter_where_distances_tie(seen):
+    few, x, names = random_layer(6), torch.randn(4, 6).double(), torch.tensor([3, 0, 4, 2, 1])
+    first, second = (
+        few(x, context_x=torch.eye(6)[:seen], context_y=y[:seen], num_classes=5) for y in (names, range(5))
+    )
+    assert_close(first[:, names[:seen]], second[:, :seen])
+
+
+def test_queries_are_taken_in_blocks(monkeypatch):
+    few, (x, _, context) = random_layer(4), task(10, 4)
+    expected = few(x, **context)
+    monkeypatch.setattr("torchstick._amortized.posterior.BLOCK_VALUES", 50)
+    assert_close(few(x, **context), expected)
 
 
 def test_uncertainty_falls_with_rows_and_rises_for_absent_classes():
@@ -176,7 +201,17 @@ def test_bad_input(change, message):
         random_layer(4)(**{"x": x, "target": y} | context | change)
 
 
+def test_freezing_leaves_the_random_state_alone():
+    posterior = random_layer(4).infer(**task(10, 4)[2])
+    before = torch.get_rng_state()
+    posterior.freeze()
+    assert torch.get_rng_state().equal(before)
+
+
 def test_refusals():
+    x, _, context = task(10, 4)
+    with pytest.raises(TypeError, match="x must be a tensor for this layer, got Gaussian"):
+        random_layer(4)(ts.Gaussian(x, x.square()), **context)
     with pytest.raises(ValueError, match="single task"):
         random_layer(4).infer(torch.zeros(2, 3, 4), torch.zeros(2, 3).long(), 2).freeze()
     with pytest.raises(ValueError, match="over the limit"):

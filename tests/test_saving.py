@@ -148,3 +148,23 @@ def test_bayesian_format_1_still_loads(covariance, axes, var):
     assert_close(tuple(head.stick_moments(x)), (tensor([4 + 2.5]), tensor([float(var)])))
     assert_close(head(x), tensor([6.0, -2]).log_softmax(0))
     assert head.num_data == 30
+
+
+def test_bottleneck_format_1_still_loads():
+    state = {"encoder_weight": [[2.0], [0.0]], "encoder_bias": [1.0, 0.0], "weight": [[0.5]], "bias": [0.25]}
+    head = ts.BottleneckStickBreakingHead(1, 2, 1)
+    head.load_state_dict({k: tensor(v) for k, v in (state | {"tree.order": [1, 0], "tree.spans": [[0, 1, 2]]}).items()})
+    assert_close(tuple(head.encode(torch.ones(1))), (tensor([3.0]), tensor([0.5])))
+    assert_close(head.decode(tensor([3.0])), tensor([0, 1.75]).log_softmax(0))
+
+
+def test_amortized_format_1_still_loads():
+    """The expected values are what format 1 gave for these weights."""
+    shapes = {"raw_logit_scale": (), "prototypes.log_whitening": ()}
+    for name, inputs in [("prototypes", 5), ("steps.0", 3), ("steps.1", 3)]:
+        parts = {"hidden.weight": (16, inputs), "hidden.bias": (16,), "output": (16, 3)}
+        shapes |= {f"{name}.corrections.{part}": shape for part, shape in parts.items()}
+    few, x = ts.AmortizedStickBreakingHead(2), torch.arange(14.0).cos().view(7, 2)
+    few.load_state_dict({k: (torch.ones(s).flatten().cumsum(0) + len(k)).sin().view(s) / 5 for k, s in shapes.items()})
+    log_probs = few(x[:1], context_x=x[1:], context_y=[0, 1, 2, 0, 1, 1], num_classes=3)
+    assert_close(log_probs, tensor([[-40.931, -5.2066, -0.0055]]), atol=2e-3, rtol=0)

@@ -54,6 +54,18 @@ def test_the_bayesian_head_compiles(options, counter):
         assert_same_function(compiled(x, y.roll(1)), everything(x, y.roll(1)), list(head.parameters()))
 
 
+def test_the_amortized_heads_compile(counter):
+    (x, y), few, bottleneck = blobs(12), ts.AmortizedStickBreakingHead(3), ts.BottleneckStickBreakingHead(3, 4, 2)
+
+    def losses(y):
+        return few(x, y, context_x=x[:6], context_y=y[:6], num_classes=4) + bottleneck(x, y)
+
+    compiled = torch.compile(losses, fullgraph=True, backend=counter)
+    compiled(y)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same_function(compiled(y.roll(1)), losses(y.roll(1)), [*few.parameters(), *bottleneck.parameters()])
+
+
 def test_the_functions_compile_and_refuse_bad_labels(counter):
     def losses(x, weight, target):
         return SF.stick_cross_entropy(x @ weight.T, target), SF.linear_stick_cross_entropy(x, weight, target)

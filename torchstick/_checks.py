@@ -38,7 +38,7 @@ def as_floats(name: str, value: Data, device: torch.device | None = None) -> Ten
 
 def as_integers(name: str, value: Data, device: torch.device | None = None) -> Tensor:
     tensor = as_tensor(name, value, device)
-    if tensor.is_floating_point() or tensor.dtype == torch.bool:
+    if tensor.numel() and (tensor.is_floating_point() or tensor.dtype == torch.bool):
         raise TypeError(f"{name} must have an integer dtype, got {tensor.dtype}")
     return tensor.long()
 
@@ -55,6 +55,8 @@ def as_labels(name: str, value: Data, num_classes: int, ignore_index: int = -100
 
 def as_features(name: str, value: Data, weight: Tensor) -> Tensor:
     """Features of shape ``(*, D)`` for a weight of shape ``(*, D)``."""
+    if hasattr(value, "_fields"):
+        raise TypeError(f"{name} must be a tensor for this layer, got {type(value).__name__}")
     features = as_floats(name, value, weight.device)
     if features.shape[-1:] != weight.shape[-1:]:
         raise ValueError(f"{name} must have shape (*, {weight.shape[-1]}), got {tuple(features.shape)}")

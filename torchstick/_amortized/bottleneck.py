@@ -70,7 +70,7 @@ class BottleneckStickBreakingHead(OutputLayer):
         super().__init__(in_features, num_classes, bias, start, device, dtype)
         check_choice("bound", bound, BOUNDS)
         self.latent_features = check_size("latent_features", latent_features)
-        self.beta, self.bound = check_positive("beta", beta), bound
+        self.beta, self.bound = 0.0 if beta == 0 else check_positive("beta", beta), bound
         self.variables = None if variables is None else check_size("variables", variables)
         sticks = (*self._variable_shape, self.tree.num_sticks)
 
@@ -105,7 +105,7 @@ class BottleneckStickBreakingHead(OutputLayer):
         """
         if target is None:
             return self.decode(self.encode(x))
-        x, tree = as_features("x", x, self.encoder_weight), self.tree
+        x, tree = as_features("x", x, self.encoder_weight), self._tree
         shape = (*x.shape[:-1], *self._variable_shape)
         targets = read_targets(target, shape, tree, weight, ignore_index, reduction, label_smoothing)
         counted = targets.counted.view(-1, self.variables or 1)
@@ -126,11 +126,11 @@ class BottleneckStickBreakingHead(OutputLayer):
         """The log-probabilities of the classes given z, or averaged over a Gaussian z."""
         z, var = as_moments("z", z, self.weight)
         logits = self._logits(z, torch.zeros_like(z) if var is None else var)
-        return log_probabilities(self.tree, logits.mean) if var is None else log_predictive(self.tree, *logits)
+        return log_probabilities(self._tree, logits.mean) if var is None else log_predictive(self._tree, *logits)
 
     def uncertainty(self, x: Tensor) -> Uncertainty:
         """Here ``epistemic`` is what z would add to x about the class. It is no measure of strangeness."""
-        return predictive_and_uncertainty(self.tree, *self._logits(*self.encode(x)))[1]
+        return predictive_and_uncertainty(self._tree, *self._logits(*self.encode(x)))[1]
 
     def extra_repr(self) -> str:
         return (
@@ -139,12 +139,16 @@ class BottleneckStickBreakingHead(OutputLayer):
         )
 
     @property
+    def _tree(self) -> StickTree:
+        return self.tree.to(self.weight.device)
+
+    @property
     def _variable_shape(self) -> tuple[int, ...]:
         return () if self.variables is None else (self.variables,)
 
     def _logits(self, mean: Tensor, var: Tensor) -> Gaussian:
         weight, shape = widen(self.weight).flatten(0, -2), (*mean.shape[:-1], *self.weight.shape[:-1])
-        intercept = uniform_logits(self.tree, weight.dtype) + (0 if self.bias is None else self.bias)
+        intercept = uniform_logits(self._tree, weight.dtype) + (0 if self.bias is None else self.bias)
         with full_precision(mean):
             mean, var = F.linear(mean.to(weight), weight), F.linear(var.to(weight), weight.square())
         return Gaussian(mean.view(shape) + intercept, var.view(shape))

@@ -33,9 +33,9 @@ class Context:
         return by_leaf.gather(-1, self.order.argsort(1)[:, None].expand_as(by_leaf))
 
 
-def read_context(x: Data, y: Data, tree: StickTree, prior_centre: Tensor, ignore_index: int) -> Context:
-    """The centre is the mean of the rows and of ``prior_centre``, so that one row alone still has a direction."""
-    x = as_features("context_x", x, prior_centre).to(wide_dtype(prior_centre.dtype))
+def read_context(x: Data, y: Data, tree: StickTree, origin: Tensor, ignore_index: int) -> Context:
+    """The centre is the mean of the rows; or ``origin`` if no two differ, so that one row has a direction."""
+    x = as_features("context_x", x, origin).to(wide_dtype(origin.dtype))
     if x.ndim < 2:
         raise ValueError(f"context_x must have shape (*, rows, {x.shape[-1]}), got {tuple(x.shape)}")
     *shape, rows, width = x.shape
@@ -45,9 +45,16 @@ def read_context(x: Data, y: Data, tree: StickTree, prior_centre: Tensor, ignore
     x = x.reshape(len(mass), rows, width).where(weight > 0, 0)
     check_values("context_x", x, x.isfinite(), "finite")
     total = weight.sum(1, keepdim=True)
-    centre = (weight.mT @ x + prior_centre) / (total + 1)
-    spread = weight.mT @ (x - centre).square().sum(2, keepdim=True) / total.where(total > 0, 1)
-    radius = spread.where(spread > 1e-30, width).sqrt()
+    shares = (weight / total.where(total > 0, 1)).mT
+
+    def spread_about(centre: Tensor) -> Tensor:
+        return shares @ (x - centre).square().sum(2, keepdim=True)
+
+    mean = shares @ x
+    rounding = (8 * torch.finfo(x.dtype).eps * mean).square().sum(2, keepdim=True)
+    centre = mean.where(spread_about(mean) > rounding, origin)
+    spread = spread_about(centre)
+    radius = spread.where(spread > 1e-30, 1).sqrt()
     features = ((x - centre) / radius).where(weight > 0, 0)
     order = _similar_order(*class_means(features.detach(), mass.detach()))
     return Context(tree, tuple(shape), features, mass.gather(2, order[:, None].expand_as(mass)), centre, radius, order)
@@ -62,11 +69,14 @@ def class_means(features: Tensor, mass: Tensor) -> tuple[Tensor, Tensor]:
 def _similar_order(means: Tensor, counts: Tensor) -> Tensor:
     """A tour from the outermost class to the nearest one left, with empty classes last.
 
-    It puts similar classes on one branch, and does not depend on how the classes are numbered.
+    It puts similar classes on one branch, and does not depend on how the classes are numbered: a fixed
+    projection of the means breaks ties.
     """
-    num_classes, last = means.shape[1], (counts == 0) * 1e6
-    distances = torch.cdist(means, means) + last[:, None]
-    stops = [(((distances - last[:, None]) @ (counts > 0).to(means)[..., None])[..., 0] - last).argmax(1)]
+    num_classes, seen = means.shape[1], (counts > 0).to(means)
+    handicap = 1e6 * (1 - seen) + 1e-3 * means @ torch.arange(1, means.shape[2] + 1).to(means).sin()
+    distances = torch.cdist(means, means, compute_mode="donot_use_mm_for_euclid_dist")
+    stops = [((distances @ seen[..., None])[..., 0] - handicap).argmax(1)]
+    distances = distances + handicap[:, None]
     visited = torch.zeros_like(counts, dtype=torch.bool)
     for _ in range(num_classes - 1):
         visited |= F.one_hot(stops[-1], num_classes).bool()

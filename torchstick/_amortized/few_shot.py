@@ -11,10 +11,10 @@ from .._bayes.model import softmax_offsets
 from .._bayes.predictive import Uncertainty, log_predictive
 from .._checks import Data, check_choice, check_size
 from .._likelihood import charge
-from .._runtime import full_precision, widen
+from .._runtime import full_precision, is_traced, widen
 from .._targets import read_targets
 from .._tree.scans import branch_sum
-from .._tree.structure import StickTree
+from .._tree.structure import halving_tree
 from ..bounds import BOUNDS, DEFAULT_BOUND
 from ..bounds._expected import turn_costs
 from .context import Context, read_context
@@ -67,13 +67,11 @@ class AmortizedStickBreakingHead(nn.Module):
         super().__init__()
         check_choice("bound", bound, BOUNDS)
         self.in_features, self.bound = check_size("in_features", in_features), bound
-        self.centre = nn.Parameter(torch.zeros(in_features, device=device, dtype=dtype))
         self.raw_logit_scale = nn.Parameter(torch.zeros((), device=device, dtype=dtype))
         self.prototypes = Prototypes(device=device, dtype=dtype)
         self.steps = nn.ModuleList(BoundStep(device=device, dtype=dtype) for _ in range(check_size("steps", steps)))
 
     def reset_parameters(self) -> None:
-        nn.init.zeros_(self.centre)
         nn.init.zeros_(self.raw_logit_scale)
 
     def forward(
@@ -107,15 +105,18 @@ class AmortizedStickBreakingHead(nn.Module):
         losses = charge(targets.class_mass(num_classes, log_probs.dtype), -log_probs)
         return add_kl(targets, losses, share.repeat_interleave(queries.shape[1]))
 
-    def uncertainty(self, x: Tensor, *, context_x: Tensor, context_y: Data, num_classes: int) -> Uncertainty:
+    def uncertainty(
+        self, x: Tensor, *, context_x: Tensor, context_y: Data, num_classes: int, ignore_index: int = -100
+    ) -> Uncertainty:
         """The posterior's uncertainty about each query."""
-        return self.infer(context_x, context_y, num_classes).uncertainty(x)
+        return self.infer(context_x, context_y, num_classes, ignore_index=ignore_index).uncertainty(x)
 
     def infer(self, context_x: Tensor, context_y: Data, num_classes: int, *, ignore_index: int = -100) -> TaskPosterior:
         """The posterior of each task, to ask many times or to freeze."""
-        tree = _balanced(check_size("num_classes", num_classes), self.centre.device)
-        with full_precision(self.centre):
-            context = read_context(context_x, context_y, tree, self.centre, ignore_index)
+        origin = self.raw_logit_scale.new_zeros(self.in_features)
+        tree = (halving_tree if is_traced() else _kept_tree)(check_size("num_classes", num_classes), origin.device)
+        with full_precision(origin):
+            context = read_context(context_x, context_y, tree, origin, ignore_index)
             _check_cost(context)
             return self._infer(context)
 
@@ -148,7 +149,4 @@ def _check_cost(context: Context) -> None:
         )
 
 
-@functools.lru_cache(maxsize=64)
-@torch.inference_mode(False)
-def _balanced(num_classes: int, device: torch.device) -> StickTree:
-    return StickTree.balanced(num_classes).to(device)
+_kept_tree = functools.lru_cache(maxsize=64)(torch.inference_mode(False)(halving_tree))

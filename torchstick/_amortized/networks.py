@@ -54,6 +54,7 @@ class Prototypes(nn.Module):
         length, seen = (directions * means).sum(2), counts.clamp(max=1)
         classes = seen.sum(1, keepdim=True).clamp(min=1)
         typical = [(values * seen).sum(1, keepdim=True) / classes for values in (counts.log1p(), length)]
+        length = length + (1 - seen) * typical[1]  # an unseen class is as far out as any, in an unknown direction
         sharpness, pull, level = self.corrections(counts.log1p(), length.log1p(), classes.log(), *typical)
         sharpness = INITIAL_SHARPNESS * sharpness.exp()
         return sharpness[..., None] * directions, level - sharpness * (1 + pull) * length / 2

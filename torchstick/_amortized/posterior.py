@@ -14,10 +14,13 @@ from .._bayes.predictive import Uncertainty, log_predictive, predictive_and_unce
 from .._bayes.prior import COUPLED_BIAS_SCALE
 from .._bayes.weights import GaussianWeights
 from .._checks import Data, as_features
-from .._runtime import full_precision
+from .._runtime import full_precision, row_blocks
 from .._tree.structure import StickTree
 from .context import Context
 from .sites import Sites, outer_products
+
+# Queries are taken in blocks whose triangular solves hold about this many values.
+BLOCK_VALUES = 2**23
 
 
 def whiten(features: Tensor, logit_scale: Tensor) -> Tensor:
@@ -61,16 +64,17 @@ class TaskPosterior:
             raise ValueError(f"freeze needs a single task, got a batch of shape {context.shape}")
         order, centre, radius = context.order[0], context.centre[0, 0], context.radius[0, 0, 0]
         tree = StickTree.from_spans(order, context.tree.spans)
-        head = BayesianStickBreakingHead(
-            len(centre),
-            tree.num_classes,
-            tree=tree,
-            bound=self._bound,
-            covariance="full",
-            prior_scale=float(self._logit_scale / radius),
-            device=centre.device,
-            dtype=centre.dtype,
-        )
+        with torch.random.fork_rng([centre.device] if centre.is_cuda else []):  # the random start is overwritten
+            head = BayesianStickBreakingHead(
+                len(centre),
+                tree.num_classes,
+                tree=tree,
+                bound=self._bound,
+                covariance="full",
+                prior_scale=float(self._logit_scale / radius),
+                device=centre.device,
+                dtype=centre.dtype,
+            )
         with full_precision(centre):
             scale = whiten(torch.ones_like(centre) / radius, self._logit_scale)
             precision = outer_products(sites.inputs.double(), sites.curvature.double())[0]
@@ -95,7 +99,9 @@ class TaskPosterior:
         """``(B, Q, S)`` moments of the log-odds."""
         with full_precision(x):
             features = self._context.standardise(x)
-            mean, var = self._sites.moments(whiten(features, self._logit_scale))
+            blocks = row_blocks(x.shape[1], BLOCK_VALUES // max(self._sites.factor.shape[:3].numel(), 1))
+            parts = [self._sites.moments(whiten(features[:, rows], self._logit_scale)) for rows in blocks]
+            mean, var = (torch.cat(values, 2) for values in zip(*parts, strict=True))
             scores = features @ self._score_weight.mT + self._score_bias[:, None]
             return Gaussian(mean.mT + softmax_offsets(self._context.tree, scores), var.mT)
 

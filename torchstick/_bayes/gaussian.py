@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._checks import Data, as_features, check_masses
+from .._checks import Data, as_features, check_values
 
 
 class Gaussian(NamedTuple):
@@ -22,7 +22,7 @@ def as_moments(name: str, value: Data | Gaussian, weight: Tensor) -> tuple[Tenso
     mean, var = as_features(f"{name}.mean", value.mean, weight), as_features(f"{name}.var", value.var, weight)
     if mean.shape != var.shape:
         raise ValueError(f"{name}.var must have the mean's shape {tuple(mean.shape)}, got {tuple(var.shape)}")
-    check_masses(f"{name}.var", var)
+    check_values(f"{name}.var", var, ~(var < 0), "non-negative")
     return mean, var
 
 

@@ -28,10 +28,6 @@ def divide(num_classes: int, choose_splits: Callable[[Indices, Indices], Indices
     return np.concatenate(levels)
 
 
-def balanced(num_classes: int) -> Layout:
-    return np.arange(num_classes), divide(num_classes, lambda start, stop: (start + stop) // 2)
-
-
 def from_merges(rounds: Sequence[Indices], num_classes: int) -> Layout:
     """The layout of a tree built from the leaves up.
 

@@ -59,7 +59,7 @@ class StickTree:
     @classmethod
     def balanced(cls, num_classes: int) -> StickTree:
         """Halve the classes ``0..K-1`` again and again. The left half is the smaller of two unequal ones."""
-        return from_layout(layouts.balanced(check_size("num_classes", num_classes)))
+        return halving_tree(check_size("num_classes", num_classes), torch.device("cpu"))
 
     @classmethod
     def from_counts(cls, counts: Data) -> StickTree:
@@ -155,6 +155,22 @@ def _chain(order: Tensor) -> StickTree:
     start = torch.arange(order.shape[0] - 1, device=order.device)
     spans = torch.stack([start, start + 1, torch.full_like(start, order.shape[0])], 1)
     return _link(order, spans, order.shape[0] - 1, is_chain=True)
+
+
+def halving_tree(num_classes: int, device: torch.device) -> StickTree:
+    """The balanced tree, made without reading a value: each stick walks down from the root to its own span."""
+    order, depth = torch.arange(num_classes, device=device), (num_classes - 1).bit_length()
+    ahead = order[:-1]  # how many sticks of the current span come before this one
+    start, stop = torch.zeros_like(ahead), torch.full_like(ahead, num_classes)
+    for _ in range(depth - 1):
+        half = (stop - start) // 2
+        left, right = (ahead > 0) & (ahead < half), ahead >= half
+        start, stop, ahead = (
+            start + right * half,
+            torch.where(left, start + half, stop),
+            ahead - left.long() - right * half,
+        )
+    return _link(order, torch.stack([start, (start + stop) // 2, stop], 1), depth, is_chain=num_classes <= 3)
 
 
 def from_layout(layout: layouts.Layout) -> StickTree:

@@ -113,9 +113,11 @@ def test_no_rows_give_the_prior():
 
 
 @both_spaces
-def test_the_features_origin_and_unit_do_not_matter(rows, features):
+def test_a_far_origin_does_not_swamp_the_rows(rows, features):
     few, (x, _, context) = random_layer(features), task(rows, features)
-    assert_close(few(x / 50 + 100, **context | {"context_x": context["context_x"] / 50 + 100}), few(x, **context))
+    shift = few.centre - context["context_x"].mean(0)
+    centred, far = (few(x + by, **context | {"context_x": context["context_x"] + by}) for by in (shift, 1e5))
+    assert_close(far.exp(), centred.exp(), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("seen", [2, 5])

@@ -33,9 +33,8 @@ class Context:
         return by_leaf.gather(-1, self.order.argsort(1)[:, None].expand_as(by_leaf))
 
 
-def read_context(x: Data, y: Data, tree: StickTree, origin: Tensor, ignore_index: int) -> Context:
-    """The centre is the mean of the rows; or ``origin`` if no two differ, so that one row has a direction."""
-    x = as_features("context_x", x, origin).to(wide_dtype(origin.dtype))
+def read_context(x: Data, y: Data, tree: StickTree, prior_centre: Tensor, ignore_index: int) -> Context:
+    x = as_features("context_x", x, prior_centre).to(wide_dtype(prior_centre.dtype))
     if x.ndim < 2:
         raise ValueError(f"context_x must have shape (*, rows, {x.shape[-1]}), got {tuple(x.shape)}")
     *shape, rows, width = x.shape
@@ -44,20 +43,30 @@ def read_context(x: Data, y: Data, tree: StickTree, origin: Tensor, ignore_index
     weight = mass.sum(2, keepdim=True)
     x = x.reshape(len(mass), rows, width).where(weight > 0, 0)
     check_values("context_x", x, x.isfinite(), "finite")
-    total = weight.sum(1, keepdim=True)
-    shares = (weight / total.where(total > 0, 1)).mT
-
-    def spread_about(centre: Tensor) -> Tensor:
-        return shares @ (x - centre).square().sum(2, keepdim=True)
-
-    mean = shares @ x
-    rounding = (8 * torch.finfo(x.dtype).eps * mean).square().sum(2, keepdim=True)
-    centre = mean.where(spread_about(mean) > rounding, origin)
-    spread = spread_about(centre)
-    radius = spread.where(spread > 1e-30, 1).sqrt()
+    centre, radius = _units(x, weight, prior_centre)
     features = ((x - centre) / radius).where(weight > 0, 0)
     order = _similar_order(*class_means(features.detach(), mass.detach()))
     return Context(tree, tuple(shape), features, mass.gather(2, order[:, None].expand_as(mass)), centre, radius, order)
+
+
+def _units(x: Tensor, weight: Tensor, prior_centre: Tensor) -> tuple[Tensor, Tensor]:
+    """The centre and radius of each context.
+
+    ``prior_centre`` counts as one more row, which steadies a small context and gives a single row a direction. Its
+    weight fades where it lies far outside the rows, whose differences it would swamp.
+    """
+    total = weight.sum(1, keepdim=True)
+    shares = (weight / total.where(total > 0, 1)).mT
+    mean = shares @ x
+    spread, distance = shares @ _squared_norm(x - mean), _squared_norm(prior_centre - mean)
+    differ = spread > _squared_norm(8 * torch.finfo(x.dtype).eps * mean)
+    pull = (spread / (spread + distance).where(differ, 1)).where(differ, 1) / (total + 1)
+    spread = (spread + pull.square() * distance) * (total > 0)
+    return mean + pull * (prior_centre - mean), spread.where(spread > 1e-30, 1).sqrt()
+
+
+def _squared_norm(vectors: Tensor) -> Tensor:
+    return vectors.square().sum(2, keepdim=True)
 
 
 def class_means(features: Tensor, mass: Tensor) -> tuple[Tensor, Tensor]:

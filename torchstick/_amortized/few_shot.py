@@ -67,11 +67,13 @@ class AmortizedStickBreakingHead(nn.Module):
         super().__init__()
         check_choice("bound", bound, BOUNDS)
         self.in_features, self.bound = check_size("in_features", in_features), bound
+        self.centre = nn.Parameter(torch.zeros(in_features, device=device, dtype=dtype))
         self.raw_logit_scale = nn.Parameter(torch.zeros((), device=device, dtype=dtype))
         self.prototypes = Prototypes(device=device, dtype=dtype)
         self.steps = nn.ModuleList(BoundStep(device=device, dtype=dtype) for _ in range(check_size("steps", steps)))
 
     def reset_parameters(self) -> None:
+        nn.init.zeros_(self.centre)
         nn.init.zeros_(self.raw_logit_scale)
 
     def forward(
@@ -113,10 +115,9 @@ class AmortizedStickBreakingHead(nn.Module):
 
     def infer(self, context_x: Tensor, context_y: Data, num_classes: int, *, ignore_index: int = -100) -> TaskPosterior:
         """The posterior of each task, to ask many times or to freeze."""
-        origin = self.raw_logit_scale.new_zeros(self.in_features)
-        tree = (halving_tree if is_traced() else _kept_tree)(check_size("num_classes", num_classes), origin.device)
-        with full_precision(origin):
-            context = read_context(context_x, context_y, tree, origin, ignore_index)
+        tree = (halving_tree if is_traced() else _kept_tree)(check_size("num_classes", num_classes), self.centre.device)
+        with full_precision(self.centre):
+            context = read_context(context_x, context_y, tree, self.centre, ignore_index)
             _check_cost(context)
             return self._infer(context)
 

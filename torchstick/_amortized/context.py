@@ -60,7 +60,8 @@ def _units(x: Tensor, weight: Tensor, prior_centre: Tensor) -> tuple[Tensor, Ten
     mean = shares @ x
     spread, distance = shares @ _squared_norm(x - mean), _squared_norm(prior_centre - mean)
     differ = spread > _squared_norm(8 * torch.finfo(x.dtype).eps * mean)
-    pull = (spread / (spread + distance).where(differ, 1)).where(differ, 1) / (total + 1)
+    remoteness = (distance / (4 * spread).where(differ, 1)).where(differ, 0).clamp(max=1e15)
+    pull = 1 / ((total + 1) * (1 + remoteness.square()))
     spread = (spread + pull.square() * distance) * (total > 0)
     return mean + pull * (prior_centre - mean), spread.where(spread > 1e-30, 1).sqrt()
 

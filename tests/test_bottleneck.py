@@ -34,7 +34,7 @@ def sampled_log_probs(node, head, x):
 @shapes("shuffled chain", "small tree")
 @pytest.mark.parametrize("case", LOSS_CASES)
 def test_the_loss_is_the_sampled_one_in_closed_form(node, case):
-    head, x = random_head(node, beta=0.3), torch.randn(5, 4).double()
+    head, x = random_head(node, beta=0.3, noisy_labels=False), torch.randn(5, 4).double()
     target, options = loss_case(case, 5, head.num_classes)
     log_probs, kl = sampled_log_probs(node, head, x)
     repeated = target.repeat(DRAWS, *[1] * (target.ndim - 1))
@@ -42,6 +42,38 @@ def test_the_loss_is_the_sampled_one_in_closed_form(node, case):
     counted = target.view(5, -1)[:, 0] != 255
     error = head(x, target, **options | {"reduction": "none"}) - losses.mean(0) - 0.3 * kl * counted
     assert (error.abs() <= 4.5 * losses.std(0) / DRAWS**0.5 + 2e-3).all()
+
+
+@pytest.mark.parametrize("case", LOSS_CASES)
+@pytest.mark.parametrize("spread", [-30.0, 0.0])
+def test_the_noisy_loss_is_a_bound_that_closes_with_the_variance(case, spread):
+    node = oracle.SHAPES["small tree"]
+    head, x = random_head(node, beta=0), torch.randn(5, 4).double()
+    head.encoder_bias[3:] = spread
+    head.raw_noise_logit.fill_(math.log(0.25) / 10)
+    assert_close(head.label_noise.item(), 0.2)
+    target, options = loss_case(case, 5, head.num_classes)
+    options["reduction"] = "none"
+    noisy = (0.8 * sampled_log_probs(node, head, x)[0].exp() + 0.2 / head.num_classes).log()
+    losses = F.cross_entropy(noisy.flatten(0, 1), target.repeat(DRAWS, *[1] * (target.ndim - 1)), **options)
+    losses = losses.view(DRAWS, 5)
+    gap = head(x, target, **options) - losses.mean(0)
+    assert (gap >= -4.5 * losses.std(0) / DRAWS**0.5).all()
+    assert spread == 0 or gap.max() < 2e-3
+
+
+def test_the_share_of_wrong_labels_is_learned():
+    x, head = torch.randn(2000, 2), ts.BottleneckStickBreakingHead(2, 4, 3)
+    y = 2 * (x[:, 0] > 0) + (x[:, 1] > 0)
+    noisy = y.where(torch.rand(2000) > 0.3, torch.randint(4, (2000,)))
+    optimizer = torch.optim.Adam(head.parameters(), 0.05)
+    for _ in range(200):
+        optimizer.zero_grad()
+        head(x, noisy).backward()
+        optimizer.step()
+    assert 0.2 < head.label_noise < 0.35
+    assert head(x).exp()[range(2000), y].median() > 0.95
+    assert ts.BottleneckStickBreakingHead(4, 4, 3, beta=1.0).label_noise == 0
 
 
 def test_reductions_and_padding():

@@ -122,7 +122,7 @@ def main() -> None:
     pool = by_class(*data.clinc150(args.data, "train"))
     seen, unseen = pool[torch.randperm(len(pool))].tensor_split([len(pool) * 2 // 3])
     start = time.perf_counter()
-    few = meta_train(seen, steps=2 if args.quick else 1000)
+    few = meta_train(seen, steps=2 if args.quick else 3000)
     print(f"meta-training: {time.perf_counter() - start:.0f} s\n")
     compare(few, seen, unseen, *((1, 1) if args.quick else (20, 50)))
     show_uncertainty(few, unseen, 2 if args.quick else 200)

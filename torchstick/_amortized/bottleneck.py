@@ -10,13 +10,18 @@ from .._bayes.elbo import add_kl, expected_row_losses
 from .._bayes.gaussian import Gaussian, as_moments, gaussian_kl
 from .._bayes.predictive import Uncertainty, log_predictive, predictive_and_uncertainty
 from .._checks import Data, as_features, check_choice, check_positive, check_size
-from .._likelihood import log_probabilities
+from .._likelihood import charge, log_probabilities
 from .._output_layer import OutputLayer
 from .._runtime import full_precision, wide_dtype, widen
 from .._sticks import uniform_logits
-from .._targets import read_targets
+from .._targets import Targets, read_targets
+from .._tree.scans import path_sum
 from .._tree.structure import StickTree
 from ..bounds import BOUNDS, DEFAULT_BOUND
+from ..bounds._expected import turn_costs
+
+# The log-odds of label noise are this multiple of their parameter, so that an optimizer moves them quickly.
+NOISE_GAIN = 10.0
 
 
 class BottleneckStickBreakingHead(OutputLayer):
@@ -29,6 +34,9 @@ class BottleneckStickBreakingHead(OutputLayer):
     A small ``beta`` makes it a variational bottleneck classifier. With ``beta=1``, and the data as both the network's
     input and the target, it is the negative ELBO of a variational autoencoder.
 
+    With ``noisy_labels`` a learned share ε of the targets is taken to be drawn uniformly, so the loss is about
+    (1 - ε) p(y | z) + ε / K. A wrong label then stops pulling on the network, and ``head(x)`` predicts the true one.
+
     ``head(x)`` and ``uncertainty`` take the sticks as independent, although they share z. The loss does not need to.
 
     Args:
@@ -37,6 +45,7 @@ class BottleneckStickBreakingHead(OutputLayer):
         latent_features: The size of z.
         bias: Whether the encoder and the sticks have biases.
         beta: The weight of the KL term.
+        noisy_labels: Whether to learn ε. By default yes, unless ``beta=1``: an autoencoder explains all its data.
         variables: V, to decode that many categorical variables from one z. They share the tree.
         tree: By default a balanced tree.
         bound: One of :data:`torchstick.bounds.BOUNDS`.
@@ -59,7 +68,8 @@ class BottleneckStickBreakingHead(OutputLayer):
         latent_features: int,
         bias: bool = True,
         *,
-        beta: float = 0.05,
+        beta: float = 0.003,
+        noisy_labels: bool | None = None,
         variables: int | None = None,
         tree: StickTree | None = None,
         bound: str = DEFAULT_BOUND,
@@ -81,6 +91,7 @@ class BottleneckStickBreakingHead(OutputLayer):
         self.encoder_bias = parameter(2 * latent_features) if bias else None
         self.weight = parameter(*sticks, latent_features)
         self.bias = parameter(*sticks) if bias else None
+        self.raw_noise_logit = parameter() if (beta != 1 if noisy_labels is None else noisy_labels) else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -89,6 +100,14 @@ class BottleneckStickBreakingHead(OutputLayer):
         for bias in (self.encoder_bias, self.bias):
             if bias is not None:
                 nn.init.zeros_(bias)
+        if self.raw_noise_logit is not None:
+            nn.init.constant_(self.raw_noise_logit, -3 / NOISE_GAIN)
+
+    @property
+    def label_noise(self) -> Tensor:
+        """ε, the share of the targets that say nothing about their input. It starts near 0.05."""
+        logit = self.raw_noise_logit
+        return widen(self.weight.new_zeros(())) if logit is None else (NOISE_GAIN * widen(logit)).sigmoid()
 
     def forward(
         self,
@@ -113,7 +132,7 @@ class BottleneckStickBreakingHead(OutputLayer):
         mean, var = (values.flatten(0, -2) for values in self._logits(*z))
         kl = gaussian_kl(z.mean, z.var, z.var.log() / 2, 0.0).sum(1) / counted.sum(1).clamp(min=1)
         share = self.beta * kl.repeat_interleave(self.variables or 1)
-        return add_kl(targets, expected_row_losses(tree, mean, var, targets, self.bound), share)
+        return add_kl(targets, self._row_losses(mean, var, targets), share)
 
     def encode(self, x: Tensor) -> Gaussian:
         """q(z | x), with the shape ``(*, latent_features)``. Its variances lie between 1e-6 and the prior's."""
@@ -135,7 +154,8 @@ class BottleneckStickBreakingHead(OutputLayer):
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, num_classes={self.num_classes}, latent_features={self.latent_features}, "
-            f"beta={self.beta}, variables={self.variables}, bound={self.bound!r}, tree={self.tree}"
+            f"beta={self.beta}, noisy_labels={self.raw_noise_logit is not None}, variables={self.variables}, "
+            f"bound={self.bound!r}, tree={self.tree}"
         )
 
     @property
@@ -145,6 +165,15 @@ class BottleneckStickBreakingHead(OutputLayer):
     @property
     def _variable_shape(self) -> tuple[int, ...]:
         return () if self.variables is None else (self.variables,)
+
+    def _row_losses(self, mean: Tensor, var: Tensor, targets: Targets) -> Tensor:
+        """The log of the noisy likelihood is convex and rising in the clean one's, so the bound carries over."""
+        if self.raw_noise_logit is None:
+            return expected_row_losses(self._tree, mean, var, targets, self.bound)
+        to_left, to_right = turn_costs(mean, var, self.bound)
+        clean, logit = path_sum(self._tree, -to_left, -to_right), NOISE_GAIN * widen(self.raw_noise_logit)
+        noisy = torch.logaddexp(clean, logit - math.log(self.num_classes)) - F.softplus(logit)
+        return charge(targets.class_mass(self.num_classes, mean.dtype), -noisy)
 
     def _logits(self, mean: Tensor, var: Tensor) -> Gaussian:
         weight, shape = widen(self.weight).flatten(0, -2), (*mean.shape[:-1], *self.weight.shape[:-1])

@@ -218,3 +218,10 @@ def test_refusals():
         random_layer(4).infer(torch.zeros(2, 3, 4), torch.zeros(2, 3).long(), 2).freeze()
     with pytest.raises(ValueError, match="over the limit"):
         random_layer(1000).infer(torch.zeros(1000, 1000), torch.arange(1000), 1000)
+
+
+@pytest.mark.parametrize("classes", [1, 2, 5, 11])
+def test_hard_labels_give_what_their_one_hot_rows_give(classes):
+    few, x, y = ts.AmortizedStickBreakingHead(30).double(), torch.randn(2, 22, 30).double(), torch.arange(22) % classes
+    hard, soft = (few.infer(x, labels, classes) for labels in (y.repeat(2, 1), F.one_hot(y).repeat(2, 1, 1).double()))
+    assert_close((hard.elbo, hard.log_probs(x + 1)), (soft.elbo, soft.log_probs(x + 1)))

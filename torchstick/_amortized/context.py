@@ -10,6 +10,7 @@ from torch import Tensor
 from .._checks import Data, as_features, check_values
 from .._runtime import wide_dtype
 from .._targets import read_targets
+from .._tree.scans import paths
 from .._tree.structure import StickTree
 
 
@@ -24,6 +25,7 @@ class Context:
     centre: Tensor  # (B, 1, D)
     radius: Tensor  # (B, 1, 1)
     order: Tensor  # (B, K) the class at each leaf
+    paths: tuple[Tensor, Tensor] | None  # (B, depth, n) the sticks and turns of hard labels
 
     def standardise(self, x: Tensor) -> Tensor:
         return (x - self.centre) / self.radius
@@ -46,7 +48,16 @@ def read_context(x: Data, y: Data, tree: StickTree, prior_centre: Tensor, ignore
     centre, radius = _units(x, weight, prior_centre)
     features = ((x - centre) / radius).where(weight > 0, 0)
     order = _similar_order(*class_means(features.detach(), mass.detach()))
-    return Context(tree, tuple(shape), features, mass.gather(2, order[:, None].expand_as(mass)), centre, radius, order)
+    mass = mass.gather(2, order[:, None].expand_as(mass))
+    ways = _paths_by_depth(tree, mass.argmax(2)) if targets.is_labels else None
+    return Context(tree, tuple(shape), features, mass, centre, radius, order, ways)
+
+
+def _paths_by_depth(tree: StickTree, leaves: Tensor) -> tuple[Tensor, Tensor]:
+    """With the padding moved to the end, so that a stick has one place in all the paths through it."""
+    sticks, turns = paths(tree, torch.arange(tree.num_classes, device=leaves.device))
+    places = (torch.arange(tree.depth, device=leaves.device) + (turns == 0).sum(1, keepdim=True)) % max(tree.depth, 1)
+    return sticks.gather(1, places)[leaves].mT, turns.gather(1, places)[leaves].mT
 
 
 def _units(x: Tensor, weight: Tensor, prior_centre: Tensor) -> tuple[Tensor, Tensor]:

@@ -132,7 +132,8 @@ class AmortizedStickBreakingHead(nn.Module):
         inputs = whiten(context.features, logit_scale)
         logits = Gaussian(offsets, inputs.square().sum(2)[:, None].expand_as(offsets))
         for step in self.steps:
-            sites = Sites.solve(inputs, *step(logits, offsets, left, right))
+            slope, curvature = step(logits, offsets, left, right)
+            sites = Sites.solve(inputs, slope, curvature, context.paths)
             mean, var = sites.moments(inputs)
             logits = Gaussian(offsets + mean, var)
         to_left, to_right = turn_costs(*logits, self.bound)

@@ -3,6 +3,8 @@
 Weights u have the prior N(0, I). Each context row z adds the site h u·z - ω (u·z)²/2 to each stick's log-density, so
 the precision is Λ = I + Zᵀ Ω Z and the mean Λ⁻¹ Zᵀ h. With fewer rows than inputs, Woodbury's identity puts
 A = I + Ω^½ Z Zᵀ Ω^½ in the place of Λ. The two have one determinant.
+
+With hard labels no two sticks at one depth share a row. Their matrices A are then the blocks of a single one.
 """
 
 from __future__ import annotations
@@ -18,28 +20,42 @@ from .._bayes.gaussian import Gaussian
 @dataclass(frozen=True)
 class Sites:
     inputs: Tensor  # (B, n, F) Z
-    slope: Tensor  # (B, S, n) h
     curvature: Tensor  # (B, S, n) ω
-    root: Tensor | None  # (B, S, n, 1) Ω^½, in the space of the rows
-    factor: Tensor  # (B, S, n, n) or (B, S, F, F), the Cholesky factor of A or of Λ
+    root: Tensor | None  # (B, L, n, 1) Ω^½, in the space of the rows
+    owner: Tensor | None  # (B, L, n) the stick of each row in each matrix, where L is the depth and not S
+    factor: Tensor  # (B, L, n, n) or (B, S, F, F), the Cholesky factor of A or of Λ
     mean: Tensor  # (B, S, F)
 
     @classmethod
-    def solve(cls, inputs: Tensor, slope: Tensor, curvature: Tensor) -> Sites:
+    def solve(cls, inputs: Tensor, slope: Tensor, curvature: Tensor, paths: tuple[Tensor, Tensor] | None) -> Sites:
+        """``paths`` holds the ``(B, depth, n)`` sticks and turns of hard labels."""
         if inputs.shape[1] >= inputs.shape[2]:
             factor = _cholesky_of_identity_plus(outer_products(inputs, curvature))
-            return cls(inputs, slope, curvature, None, factor, _solve(factor, (slope @ inputs)[..., None])[..., 0])
-        gram, root = inputs @ inputs.mT, (curvature + 1e-12).sqrt()[..., None]
-        factor = _cholesky_of_identity_plus(root * gram[:, None] * root.mT)
-        by_row = slope - (root * _solve(factor, root * (slope @ gram)[..., None]))[..., 0]
-        return cls(inputs, slope, curvature, root, factor, by_row @ inputs)
+            return cls(inputs, curvature, None, None, factor, _solve(factor, (slope @ inputs)[..., None])[..., 0])
+        gram, owner = inputs @ inputs.mT, None
+        root, pull, blocks = (curvature + 1e-12).sqrt(), slope @ gram, gram[:, None]
+        if paths is not None:
+            owner, turns = paths
+            root, pull = root.gather(1, owner) * turns.abs(), pull.gather(1, owner)
+            blocks = blocks * (owner[..., None] == owner[..., None, :])
+        root = root[..., None]
+        factor = _cholesky_of_identity_plus(root * blocks * root.mT)
+        excess = (root * _solve(factor, root * pull[..., None]))[..., 0]
+        by_row = slope - excess if owner is None else slope.scatter_add(1, owner, -excess)
+        return cls(inputs, curvature, root, owner, factor, by_row @ inputs)
 
     def moments(self, inputs: Tensor) -> Gaussian:
         """``(B, S, Q)`` moments of u·z for ``(B, Q, F)`` inputs."""
+        mean = self.mean @ inputs.mT
         columns = inputs.mT[:, None] if self.root is None else self.root * (self.inputs @ inputs.mT)[:, None]
-        squares = torch.linalg.solve_triangular(self.factor, columns, upper=False).square().sum(2)
+        squares = torch.linalg.solve_triangular(self.factor, columns, upper=False).square()
+        if self.owner is None:
+            squares = squares.sum(2)
+        else:
+            sticks = torch.arange(mean.shape[1], device=mean.device)[:, None]
+            squares = (self.owner.flatten(1)[:, None] == sticks).to(squares) @ squares.flatten(1, 2)
         var = squares if self.root is None else (inputs.square().sum(2)[:, None] - squares).clamp(min=0)
-        return Gaussian(self.mean @ inputs.mT, var)
+        return Gaussian(mean, var)
 
     def kl(self, own_var: Tensor) -> Tensor:
         """``(B,)`` from the variances at the context's rows, by tr Λ⁻¹ - F = -Σ ω v."""

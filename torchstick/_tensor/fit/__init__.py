@@ -1,0 +1,1 @@
+"""The fit of a sum of tensors: search for sets of predictors, refine them by backfitting, and average."""

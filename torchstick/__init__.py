@@ -11,6 +11,11 @@ from ._bayes.hidden import BayesianLinear, GaussianReLU, hidden_kl
 from ._bayes.predictive import Uncertainty
 from ._head import StickBreakingHead
 from ._swap import replace_last_linear
+from ._tensor.bins import SoftBins
+from ._tensor.layer import ConditionalTensorFactorization
+from ._tensor.lookup import TensorLookup
+from ._tensor.sampler.driver import sample_tensor_posterior
+from ._tensor.sampler.posterior import TensorPosterior
 from ._tree.structure import StickTree
 
 __all__ = [
@@ -18,18 +23,23 @@ __all__ = [
     "BayesianLinear",
     "BayesianStickBreakingHead",
     "BottleneckStickBreakingHead",
+    "ConditionalTensorFactorization",
     "ConvergenceWarning",
     "FitReport",
     "Gaussian",
     "GaussianReLU",
+    "SoftBins",
     "StickBreakingHead",
     "StickTree",
     "TaskPosterior",
+    "TensorLookup",
+    "TensorPosterior",
     "Uncertainty",
     "bounds",
     "distributions",
     "functional",
     "hidden_kl",
     "replace_last_linear",
+    "sample_tensor_posterior",
 ]
 __version__ = "0.1.0"

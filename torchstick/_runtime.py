@@ -1,6 +1,8 @@
 """What the surroundings of a call allow: its precision, and whether it may look at values."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -21,6 +23,13 @@ def widen(tensor: Tensor) -> Tensor:
 def full_precision(like: Tensor) -> torch.autocast:
     """A context without autocast on the device of ``like``."""
     return torch.autocast("cpu" if like.is_meta else like.device.type, enabled=False)
+
+
+@contextmanager
+def outside_autograd(like: Tensor) -> Iterator[None]:
+    """A fit takes its own small gradients, whatever mode its caller is in."""
+    with torch.inference_mode(False), torch.no_grad(), full_precision(like):
+        yield
 
 
 def is_transformed() -> bool:

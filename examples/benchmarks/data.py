@@ -102,3 +102,19 @@ def austen(folder: Path, validate: bool = False) -> tuple[Split, Split, int]:
     block = torch.arange(len(windows)) // 500 % 20
     held_out = block == (9 if validate else 19)
     return data.rows(~held_out & (block != 19)), data.rows(held_out), len(number)
+
+
+def categorical(folder: Path, name: str) -> Split:
+    """A file of categories with the class last, each column coded in the order of its values."""
+    return _coded(np.loadtxt(folder / name, dtype=str, delimiter=",", skiprows=1))
+
+
+def spect(folder: Path) -> tuple[Split, Split]:
+    table = np.loadtxt(folder / "spect.csv", dtype=str, delimiter=",", skiprows=1)
+    data, is_train = _coded(table[:, :-1]), torch.from_numpy(table[:, -1] == "train")
+    return data.rows(is_train), data.rows(~is_train)
+
+
+def _coded(table: np.ndarray) -> Split:
+    codes = torch.from_numpy(np.stack([np.unique(column, return_inverse=True)[1] for column in table.T], 1))
+    return Split(codes[:, :-1], codes[:, -1])

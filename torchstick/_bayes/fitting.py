@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -12,7 +11,6 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from .._runtime import full_precision
 from .._tree.clustering import cluster
 from .._tree.structure import from_layout
 from .evidence import ascend_with_evidence
@@ -56,13 +54,6 @@ class Plan:
 
     def bar(self, name: str) -> "tqdm[Any]":
         return tqdm(desc=name, unit=" passes", leave=False, disable=not self.progress)
-
-
-@contextmanager
-def outside_autograd(like: Tensor) -> Iterator[None]:
-    """A fit takes its own small gradients, whatever mode its caller is in."""
-    with torch.inference_mode(False), torch.no_grad(), full_precision(like):
-        yield
 
 
 def fit(model: BayesianSticks, data: Stream[Rows], rows: int, plan: Plan) -> tuple[BayesianSticks, FitReport]:

@@ -14,7 +14,7 @@ from .._checks import Data, as_features, as_floats, check_choice, check_linear, 
 from .._kernels.reference import block_values
 from .._likelihood import log_probabilities
 from .._output_layer import count_draws
-from .._runtime import full_precision, is_traced, row_blocks, wide_dtype, widen
+from .._runtime import full_precision, is_traced, outside_autograd, row_blocks, wide_dtype, widen
 from .._targets import read_targets
 from . import fitting
 from .calibration import fit_calibration, pool
@@ -192,7 +192,7 @@ class BayesianStickBreakingHead(BayesianState):
             trains_scores=self._trains_scores,
             sets_prior=self._given_scale is None,
         )
-        with fitting.outside_autograd(self.mean):
+        with outside_autograd(self.mean):
             data, rows = self._read(features, labels, distributed, at_least=1)
             model, report = fitting.fit(self._model(), data, rows, plan)
             self._adopt(model)
@@ -222,7 +222,7 @@ class BayesianStickBreakingHead(BayesianState):
                 "call fit on the first rows, or use sticks='linear' with a prior_scale",
                 stacklevel=2,
             )
-        with fitting.outside_autograd(self.mean):
+        with outside_autograd(self.mean):
             data, rows = self._read(features, labels, distributed, at_least=0)
             model, report = fitting.update(self._model(), data, plan)
             self._adopt(model)
@@ -237,7 +237,7 @@ class BayesianStickBreakingHead(BayesianState):
         The probabilities become proportional to predictive^a * point^b, where the point estimate is the softmax
         layer, or the mean weights of linear sticks. The arguments are those of :meth:`fit`.
         """
-        with fitting.outside_autograd(self.mean):
+        with outside_autograd(self.mean):
             data, rows = self._read(features, labels, distributed, at_least=1)
             self._set_calibration(fit_calibration(self._model(), data, rows))
         return self

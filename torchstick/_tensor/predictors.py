@@ -31,6 +31,19 @@ def level_mask(levels: Tensor, width: int) -> Tensor:
     return torch.arange(width, device=levels.device) < levels[..., None]
 
 
+def read_predictors(x: Data, levels: Tensor, width: int, dtype: torch.dtype) -> tuple[Tensor, tuple[int, ...]]:
+    """Checked ``(N, p)`` codes or ``(N, p, width)`` probabilities, and the shape that the N rows came in."""
+    x, predictors = as_tensor("x", x, levels.device), len(levels)
+    if x.shape[-2:] == (predictors, width) and (predictors != width or (x.is_floating_point() and x.ndim > 2)):
+        return read_probabilities(x, levels, dtype).reshape(-1, predictors, width), x.shape[:-2]
+    if x.shape[-1:] != levels.shape:
+        raise ValueError(
+            f"x must have shape (*, {predictors}) for codes or (*, {predictors}, {width}) for probabilities, "
+            f"got {tuple(x.shape)}"
+        )
+    return read_codes(x, levels).reshape(-1, predictors), x.shape[:-1]
+
+
 def read_codes(x: Data, levels: Tensor) -> Tensor:
     """``(*, p)`` checked codes in a signed integer dtype, with no copy of those that come so."""
     x = as_tensor("x", x, levels.device).detach()
@@ -75,13 +88,27 @@ def harden(x: Tensor) -> Tensor:
 
 def indicators(codes: Tensor, width: int, dtype: torch.dtype) -> Tensor:
     """``(*, width)``: one-hot, or zeros for a missing code."""
-    return torch.stack([codes == level for level in range(width)], -1).to(dtype)
+    if width <= 8 and is_eager_cpu(codes):  # where broadcasting over a short last axis is slow
+        return torch.stack([codes == level for level in range(width)], -1).to(dtype)
+    return (codes[..., None] == torch.arange(width, device=codes.device)).to(dtype)
 
 
-def column_blocks(codes: Tensor, width: int) -> list[slice]:
-    """Blocks of the predictors of ``(N, p)`` codes, whose indicators are made one at a time."""
-    values = BLOCK_VALUES if is_eager_cpu(codes) else 64 * BLOCK_VALUES
-    return row_blocks(codes.shape[1], max(values // max(len(codes) * width, 1), 16))
+def level_probabilities(x: Tensor, frequencies: Tensor) -> Tensor:
+    """``(A, B, d)`` from ``(A, B)`` codes or from probabilities, with the ``frequencies`` where a value is missing."""
+    if x.ndim == 3:
+        return x.where(x.any(2, keepdim=True), frequencies)
+    probs = indicators(x.contiguous(), frequencies.shape[-1], frequencies.dtype)
+    if is_eager_cpu(x) and (x.numel() == 0 or x.amin() >= 0):
+        return probs
+    return probs.where(x[..., None] >= 0, frequencies)
+
+
+def column_blocks(x: Tensor, width: int) -> list[slice]:
+    """Blocks of the predictors of ``(N, p, *)`` values, whose indicators are made one at a time."""
+    values = BLOCK_VALUES if is_eager_cpu(x) else 64 * BLOCK_VALUES
+    if torch.compiler.is_exporting():  # which leaves the number of rows open
+        return [slice(None)]
+    return row_blocks(x.shape[1], max(values // max(x.shape[0] * width, 1), 16))
 
 
 @dataclass(frozen=True)
@@ -106,13 +133,6 @@ class Columns:
     def sums(self, weights: Tensor) -> Tensor:
         """``(W, p, width)``, each level's sum of ``(W, N)`` weights."""
         return torch.cat([torch.tensordot(weights, block, 1) for _, block in self], 1)
-
-    def look_up(self, values: Tensor) -> Tensor:
-        """``(W, N)``, each row's sum of ``(W, p, width)`` values: the transpose of :meth:`sums`."""
-        total = values.new_zeros(len(values), len(self.codes))
-        for columns, block in self:
-            total = total + values[:, columns].flatten(1) @ block.flatten(1).T
-        return total
 
 
 def _check_columns(values: Tensor, valid: Tensor, levels: Tensor) -> None:

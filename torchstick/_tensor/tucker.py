@@ -23,3 +23,8 @@ def contract(core: Tensor, factors: Sequence[Tensor]) -> Tensor:
     first, second = outer(factors[:half], factors[0]), outer(factors[half:], factors[0])
     partial = first @ core.reshape(len(core), first.shape[2], second.shape[2] * core.shape[2])
     return (partial.unflatten(2, (second.shape[2], core.shape[2])) * second[..., None]).sum(2)
+
+
+def safe_log(probs: Tensor) -> Tensor:
+    """Finite, and with a finite gradient, where a mixture of probabilities has underflowed."""
+    return probs.clamp(min=torch.finfo(probs.dtype).tiny ** 0.9).log()

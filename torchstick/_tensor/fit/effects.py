@@ -86,21 +86,20 @@ def best_effect(table: Table, rest: Tensor, sets: Tensor, held: Tensor | None = 
     leaders = [promise.where(sizes == size, -math.inf).argmax()[None] for size in sizes.unique()]
     sets = sets[torch.cat([promise.topk(min(FINALISTS, len(sets))).indices, *leaders])]
     sets = (sets if held is None else torch.cat([sets, held])).unique(dim=0)
-    parts = [_weigh(table, rest, sites, block) for block in table.blocks(sets)]
-    effect = Effect.join([effect for effect, _ in parts])
+    effect = Effect.join([_weigh(table, rest, sites, block) for block in table.blocks(sets)])
     effect = effect[effect.log_shares.argsort(descending=True)]
     return effect[effect.shares > SMALLEST_SHARE]
 
 
-def _weigh(table: Table, rest: Tensor, sites: Tensor, sets: Tensor) -> tuple[Effect, Tensor]:
-    """Each set with its finest grouping and with a merged one, and their posterior log-odds against no set."""
+def _weigh(table: Table, rest: Tensor, sites: Tensor, sets: Tensor) -> Effect:
+    """Each set with its finest grouping and with a merged one."""
     finest = finest_groups(table, sites, sets)
     merged = merged_groups(table, sites, sets, finest)
     differs = (merged != finest).flatten(1).any(1)
     sets, groups = torch.cat([sets, sets[differs]]), torch.cat([finest, merged[differs]])
     cores, evidence = _laplace(table, rest, classes_of(codes_of(table.codes, sets), groups))
     log_odds = evidence + log_set_prior(table, sets) + log_grouping_prior(table, sets, groups)
-    return Effect(sets, groups, cores, log_odds), log_odds
+    return Effect(sets, groups, cores, log_odds)
 
 
 def _laplace(table: Table, rest: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:

@@ -96,7 +96,7 @@ def _pose(table: Table, rest: Tensor, trains: Tensor, paired: int) -> tuple[Lass
     design, mass = Design.of(table, terms), table.mass * trains
     allowed = (in_variant.T[:, :, None] & in_fold.T[:, None])[design.term, ..., None]
     ridges = rest.new_tensor([ridge for ridge, _ in VARIANTS])[:, None, None]
-    return Lasso(design, allowed, ridges, F.normalize(mass, 1, (1, 2)), rest), strongest[-1]
+    return Lasso(design, allowed, ridges, F.normalize(mass.flatten(1), 1).view_as(mass), rest), strongest[-1]
 
 
 def _inclusion(table: Table, design: Design, values: Tensor, scores: Tensor, folds: Tensor) -> Tensor:

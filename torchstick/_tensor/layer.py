@@ -19,7 +19,7 @@ from .groups import common_groups, renumbered
 from .model import Factorization
 from .predictors import EMPTY, MISSING, Columns, harden, level_mask, read_predictors
 from .prior import CORE_VAR, log_slot_prior, occam_factor
-from .selection import choose_tensors, selection_ascent
+from .selection import choose_tensors, grouping_ascent, recentred_sites, selection_ascent
 from .state import SELECTION_RATE, TensorState
 
 MOST_TABLE_VALUES = 2**22
@@ -73,7 +73,7 @@ class ConditionalTensorFactorization(TensorState):
         """``(*, K)`` log-probabilities; or, given a ``target``, their cross-entropy plus ``penalty() / num_data``.
 
         Both values are deterministic. In training mode the loss gives ``selection`` a random gradient in place of its
-        own, with the core integrated out.
+        own, with the core integrated out, and adds one of that kind to ``grouping``'s.
         """
         x, shape = read_predictors(x, self.levels, self.max_level, wide_dtype(self.core.dtype))
         with full_precision(x):
@@ -95,7 +95,7 @@ class ConditionalTensorFactorization(TensorState):
         Args:
             x: Codes. Of probabilities, the likeliest level is taken.
             y: Labels, of which -100 is ignored; or ``(*, K)`` probabilities or counts.
-            weight: One for each class.
+            weight: One for each class. Only their ratios count.
             effort: A factor on the work that the search may do.
             progress: Whether to show a progress bar.
 
@@ -107,7 +107,7 @@ class ConditionalTensorFactorization(TensorState):
             raise ValueError(f"fit needs at least two classes, got num_classes={self.num_classes}")
         with outside_autograd(self.core):
             x, shape = read_predictors(x, self.levels, self.max_level, dtype)
-            mass = read_targets(y, shape, self.tree, weight, name="y").class_mass(self.num_classes, dtype)
+            mass = _effective_mass(read_targets(y, shape, self.tree, weight, name="y"), self.num_classes, dtype)
             codes, counted = harden(x), mass.any(1)
             if not counted.any():
                 raise ValueError(f"fit needs at least one labelled row, got none among {len(codes)}")
@@ -217,8 +217,11 @@ class ConditionalTensorFactorization(TensorState):
             prior, groups = log_slot_prior(log_q, rows, self.max_level), model.grouping[chosen].argmax(3)
             scale = (rows / targets.counted.sum().clamp(min=1)).clamp(min=1).to(log_q)
             rest = scores.detach()[:, 1:].permute(1, 2, 0)
-            ascent = selection_ascent(log_q[chosen], prior, groups, columns, rest, mass.detach().T, scale)
+            sites = recentred_sites(rest, mass.detach().T)
+            ascent = selection_ascent(log_q[chosen], prior, groups, columns, sites, scale)
             share = share + _with_slope(self.selection[chosen], -SELECTION_RATE * ascent * eligible[:, None, None])
+            ascent = grouping_ascent(self._held()[chosen], model.grouping[chosen].detach(), columns, sites, scale)
+            share = share + _with_slope(self.grouping[chosen], -ascent / rows)
         return add_kl(targets, charge(mass, -scores[:, 0].log_softmax(1)), share)
 
     def _penalty(self, model: Factorization, log_q: Tensor) -> Tensor:
@@ -230,6 +233,14 @@ class ConditionalTensorFactorization(TensorState):
         if self.main_effects is not None:
             squares = squares + widen(self.main_effects).square().sum()
         return kl + squares / 2 + occam_factor(model, rows)
+
+
+def _effective_mass(targets: Targets, num_classes: int, dtype: torch.dtype) -> Tensor:
+    """``(N, K)``, scaled to Kish's effective sample size, so that class weights do not pass for more evidence."""
+    mass = targets.class_mass(num_classes, dtype)
+    if targets.class_weight is None or not mass.any():
+        return mass
+    return mass * (mass.sum() / (mass.sum(0) * targets.class_weight.to(dtype)).sum())
 
 
 def _with_slope(values: Tensor, slope: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The gradient that trains the slots' choice of predictors.
+"""The gradient that trains the slots' choice of predictors, and of latent classes.
 
 The ordinary gradient cannot find an interaction, because the core has learned nothing about a predictor that no slot
 holds. So the core is integrated out: given a draw of a tensor's other slots, one product scores every candidate for a
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._runtime import is_eager_cpu
-from .cells import Cells, occupied_cells
+from .cells import Cells, cell_totals, occupied_cells
 from .evidence import free_scores, freedom, joint_evidence, sites_at
 from .predictors import EMPTY, Columns, classes_of, codes_of
 
@@ -29,7 +29,7 @@ def choose_tensors(log_q: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def selection_ascent(
-    log_q: Tensor, log_prior: Tensor, groups: Tensor, columns: Columns, rest: Tensor, mass: Tensor, scale: Tensor
+    log_q: Tensor, log_prior: Tensor, groups: Tensor, columns: Columns, sites: Tensor, scale: Tensor
 ) -> Tensor:
     """The direction in which the logits of B tensors' slots should move.
 
@@ -38,8 +38,7 @@ def selection_ascent(
         log_prior: ``(p + 1,)``.
         groups: ``(B, M, d)`` latent classes.
         columns: The batch's codes.
-        rest: ``(B, K, N)`` class scores of all else.
-        mass: ``(K, N)`` of the targets.
+        sites: ``(B, 2 S, N)`` at the scores of all else.
         scale: The size of the data set over that of the batch.
     """
     slots, q = log_q.shape[1], log_q.exp()
@@ -51,7 +50,7 @@ def selection_ascent(
     others = ~torch.eye(slots, dtype=torch.bool, device=q.device) & ~is_empty[:, None]
     present = torch.cat([others, (~is_empty | first)[:, None]], 1)
     classes = (classes_of(codes_of(columns.codes, candidates), groups) + 1)[:, None] * present[..., None]
-    own, scaled = _evidence(classes, columns, sites_at(_recentred(rest, mass), mass), scale)
+    own, scaled = _evidence(classes, columns, sites, scale)
 
     ratio = scaled[:, :-1] + log_prior - log_q
     ratio = (ratio - (q * ratio).sum(2, keepdim=True)).clamp(-LARGEST_LOG_RATIO, LARGEST_LOG_RATIO)
@@ -70,12 +69,33 @@ def selection_ascent(
     return ascent + first[..., None] * on_trial + second[..., None] * partners
 
 
-def _recentred(scores: Tensor, mass: Tensor) -> Tensor:
-    """Free scores that predict about as much of each class as the batch has."""
+def grouping_ascent(held: Tensor, grouping: Tensor, columns: Columns, sites: Tensor, scale: Tensor) -> Tensor:
+    """``(B, M, d, R)``, a pull on each level that the evidence would rather have in another latent class.
+
+    Two classes of equal size and effect are a saddle of the loss, which the ordinary gradient is slow to leave.
+    """
+    (batch, slots, width, rank), groups, codes = grouping.shape, grouping.argmax(3), codes_of(columns.codes, held)
+    others = ~torch.eye(slots, dtype=torch.bool, device=held.device)[..., None]
+    keys = occupied_cells(((classes_of(codes, groups) + 1)[:, None] * others).flatten(0, 1), rank + 1)
+    count, known = min(codes.shape[2], (rank + 1) ** (slots - 1)), (codes >= 0) & (held != EMPTY)[..., None]
+    keys = keys * width + codes.clamp(min=0).flatten(0, 1)
+    levels = cell_totals((scale * sites[:, None] * known[:, :, None]).flatten(0, 1), keys, count * width)
+    levels, members = levels.unflatten(2, (count, width)), F.one_hot(groups, rank).flatten(0, 1).to(sites)[:, None]
+    without = (levels @ members)[:, :, :, None] - levels[..., None] * members[:, None]
+    gains = (joint_evidence(without + levels[..., None], PRIOR_VAR, 1) - joint_evidence(without, PRIOR_VAR, 1)).sum(1)
+    gains = gains.view(batch, slots, width, rank)
+    gain, best = (gains - gains.gather(3, groups[..., None])).max(3)
+    # Only now and then, or two levels would swap their classes. The gain of a small batch is mostly noise.
+    pull = gain * (torch.rand_like(gain) < 0.5) / scale**2
+    return pull[..., None] * (F.one_hot(best, rank) - grouping)
+
+
+def recentred_sites(scores: Tensor, mass: Tensor) -> Tensor:
+    """At ``(B, K, N)`` scores, shifted to predict about as much of each class as the ``(K, N)`` mass has."""
     for _ in range(2):
         predicted = (scores.softmax(1) * mass.sum(0)).sum(2, keepdim=True)
         scores = scores + ((mass.sum(1, keepdim=True) + 0.5) / (predicted + 0.5)).log()
-    return free_scores(scores)
+    return sites_at(free_scores(scores), mass)
 
 
 def _evidence(classes: Tensor, columns: Columns, sites: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:

@@ -114,7 +114,8 @@ def _laplace(table: Table, rest: Tensor, classes: Tensor) -> tuple[Tensor, Tenso
         at, scores = cores, rest + _look_up(cores, places)
         slope, curvature = cell_totals(sites_at(scores, mass), places, len(cells)).chunk(2, 1)
         cores = at + (damping * (slope - at / variances) / (curvature + 1 / variances)).clamp(-2, 2)
-    occam = (at.square() / variances + freedom(len(rest)) * (curvature * variances).log1p()).sum((1, 2)) / 2
+    share = freedom(len(rest))  # the Hessian's trace lies in that share of the directions
+    occam = (at.square() / variances + share * (curvature * variances / share).log1p()).sum((1, 2)) / 2
     evidence = (log_likelihood(scores, mass) - log_likelihood(rest, mass) - occam).view(len(SCALES), -1)
     cores = (evidence.softmax(0).to(rest)[..., None, None] * cores.unflatten(0, evidence.shape)).sum(0)
     cores = cores.new_zeros(*cores.shape[:2], table.rank**table.slots).index_copy(2, cells, cores)

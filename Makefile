@@ -28,6 +28,8 @@ bench: $(READY)
 	$(BIN)/python examples/benchmarks/bayes_speed.py --data $(DATA) $(PEERS)
 	$(BIN)/python examples/benchmarks/few_shot.py --data $(DATA)
 	$(BIN)/python examples/benchmarks/noisy_labels.py --data $(DATA)
+	$(BIN)/python examples/benchmarks/tensor_simulation.py
+	$(BIN)/python examples/benchmarks/tensor_real.py --data $(DATA)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

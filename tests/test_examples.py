@@ -27,8 +27,11 @@ def test_the_code_of_a_page_runs(page):
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("data"), np.random.default_rng(0)
-    letters = [",".join([*map(str, rng.integers(16, size=16)), chr(65 + i % 10)]) for i in range(400)]
-    (folder / "letter.csv").write_text("\n".join(["header", *letters]))
+
+    def write(name, *columns, header="header"):
+        np.savetxt(folder / name, np.stack(columns, 1), "%s", ",", header=header, comments="")
+
+    write("letter.csv", *rng.integers(16, size=(16, 400)), np.resize(list("ABCDEFGHIJ"), 400))
     splits = np.repeat(["train", "val", "test", "oos_train", "oos_val", "oos_test"], [1800, 60, 60, 9, 9, 9])
     labels = np.where(np.char.startswith(splits, "oos"), -1, np.arange(len(splits)) % 60)
     np.savez(
@@ -36,6 +39,9 @@ def data(tmp_path_factory):
     )
     words = [a + b for a in "abcdefghijklmnop" for b in "abcdefghijklmnop"]
     (folder / "austen.txt.gz").write_bytes(gzip.compress(" ".join(rng.choice(words, 11_000)).encode()))
+    bases = rng.choice(list("ACGT"), (230, 6))
+    write("splice_acgt.csv", *bases.T, np.where(bases[:, 2] == "G", "EI", "N"))
+    write("spect.csv", *rng.integers(2, size=(5, 60)), np.repeat(["train", "test"], 30))
     return folder
 
 
@@ -56,6 +62,10 @@ def run(script, arguments, monkeypatch, capsys):
         ("demo.py", "linear tree"),
         ("uncertain_digits.py --plot {plot}", "AUROC"),
         ("few_shot_digits.py --plot {plot}", "20 images"),
+        ("splice_junctions.py --data {data} --plot {plot}", "lookup model"),
+        ("bias_and_variance.py", "best with"),
+        ("benchmarks/tensor_simulation.py", "one"),
+        ("benchmarks/tensor_real.py --data {data} --only SPECT", "two-stage"),
         ("benchmarks/few_shot.py --data {data}", "20-way"),
         ("benchmarks/noisy_labels.py --data {data}", "sampled"),
         ("benchmarks/speed.py", "sparse gradients"),

@@ -1,10 +1,12 @@
 import copy
 import io
+import math
 import pickle
 
 import oracle
 import pytest
 import safetensors.torch
+import tensor_oracle
 import torch
 from helpers import blobs, both_sticks, every_covariance, fitted_head, random_head
 from torch import nn, tensor
@@ -170,3 +172,47 @@ def test_amortized_format_1_still_loads():
     few.load_state_dict({k: (torch.ones(s).flatten().cumsum(0) + len(k)).sin().view(s) / 5 for k, s in shapes.items()})
     log_probs = few(x[:1], context_x=x[1:], context_y=[0, 1, 2, 0, 1, 1], num_classes=3)
     assert_close(log_probs, tensor([[-40.006, -5.4215, -0.0044]]), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("store", [through_torch_save, through_safetensors])
+def test_a_fitted_factorization_travels(store):
+    x = tensor_oracle.random_codes(200)
+    layer = ts.ConditionalTensorFactorization(tensor_oracle.LEVELS, 2).fit(x, x[:, 1].clamp(0, 1), progress=False)
+    fresh = ts.ConditionalTensorFactorization(tensor_oracle.LEVELS, 2, device="meta")
+    fresh.load_state_dict(store(layer.state_dict()), assign=True)
+    assert_close((fresh(x), fresh.inclusion_probabilities()), (layer(x), layer.inclusion_probabilities()))
+    assert fresh.num_data == 200
+    assert_close(ts.TensorLookup(**store(layer.harden().state_dict()))(x), layer.harden()(x))
+
+
+def test_tensor_format_1_still_loads():
+    state = {
+        "selection": [[[math.log(40) / 4, 0.0]]] * 2,  # each slot is half full
+        "grouping": [[[[-4.0, 0.0], [0.0, 60.0]]]] * 2,
+        "core": [[[0.0], [math.log(3)]]] * 2,
+        "level_logits": [[0.0, 0.0]],
+        "main_effects": [[[0.0, 0.0], [0.5, 0.0]]],
+        "bias": [0.0, 0.25],
+        "levels": [2],
+        "fitted_slots": [[1], [1]],
+        "fitted_inclusion": [0.0],
+        "fitted_groups": [[0, 0]],
+        "tree.order": [0, 1],
+        "tree.spans": [[0, 1, 2]],
+        "_extra_state": [9],
+    }
+    layer = ts.ConditionalTensorFactorization([2], 2, num_tensors=2)
+    layer.load_state_dict({key: tensor(value) for key, value in state.items()})
+    first = 0.5 + 0.25 * tensor([0.25, 0.5, 0.375])  # by the chance of latent class 1
+    assert_close(layer([[0], [1], [-1]]).diff()[:, 0], 0.25 - tensor([0, 0.5, 0.25]) - 2 * first.logit())
+    assert layer.num_data == 9
+
+
+def test_lookup_and_bins_format_1_still_load():
+    state = {"levels": [2, 2], "bias": [0.0, 1], "slots": [[1]], "classes": [[[0, 2, 1]]], "singles": [0]}
+    state |= {"tables": [[[0.0, 0], [0, 2], [0, 4]]], "main_effects": [[[0.0, 0], [0, 8], [0, 16]]]}
+    lookup = ts.TensorLookup(**{key: tensor(value) for key, value in state.items()})
+    assert_close(lookup([[0, 0], [-1, 1]]).diff()[:, 0], tensor([13.0, 3]))
+    bins, state = ts.SoftBins(1, 2), {"edges": [[1.0]], "log_width": [math.log(2)], "centre": [3.0], "scale": [4.0]}
+    bins.load_state_dict({key: tensor(value) for key, value in state.items()})
+    assert_close(bins(tensor([15.0])), tensor([[-1.0, 1]]).sigmoid())

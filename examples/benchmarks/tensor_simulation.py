@@ -108,13 +108,14 @@ def main() -> None:
             "gradient boosting": lambda *data: boosting(*data, args.quick),
         }
         sizes = [100] if args.quick else [200, 400, 600, 800]
-        print_table(header, [line for rows in sizes for line in compare(tables(3), rows, methods)])
+        for rows in sizes:
+            print_table(header[:-1], [line[:-1] for line in compare(tables(3), rows, methods)])
     if "sizes" in args.only:
-        counts = [0] if args.quick else [0, 1, 2, 4]
-        print_table(header, [line for count in counts for line in compare(tables(count), 800, {"fit": tensor_fit})])
+        cases = [(0, 100)] if args.quick else [(0, 800), (1, 800), (2, 800), (3, 200), (3, 800), (4, 800)]
+        print_table(header, [line for count, n in cases for line in compare(tables(count), n, {"fit": tensor_fit})])
     if "gradient" in args.only:
         steps = 2 if args.quick else 1000
-        runs = [by_gradient_steps(tables(3), 800, batch, steps) for batch in (800, 128)]
+        runs = [by_gradient_steps(tables(3), 800, batch, steps) for batch in (800, 400)]
         print_table(["tensors", "batch", "exactly the three", "error", "ms a step"], runs)
     if "wide" in args.only:
         cases = [(20, True)] if args.quick else [(1500, False), (100_000, True)]

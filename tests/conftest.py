@@ -1,12 +1,26 @@
+import os
+from importlib.util import find_spec
+
 import pytest
 import torch
 
+from torchstick import _runtime
 from torchstick._kernels import reference, streaming
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
 DEVICES = [
     "cpu",
     pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
 ]
+SMALL_TILES = {
+    "chain_kernels.MOST_LANES": 16,
+    "fused_chain.BLOCK_VALUES": 100,
+    "path_kernels.MOST_FEATURES": 4,
+    "segments.CHUNK": 3,
+    "segments.MOST_COLUMNS": 4,
+}
 
 
 @pytest.fixture(autouse=True)
@@ -28,3 +42,15 @@ def kernel(request, monkeypatch):
         monkeypatch.setattr(reference, "CPU_BLOCK_VALUES", 16)
         monkeypatch.setattr(streaming, "BLOCK_VALUES", 40)
         monkeypatch.setattr(streaming, "TILE_VALUES", 8)
+
+
+@pytest.fixture
+def triton_device(monkeypatch):
+    """Where the Triton kernels run: the GPU, or else the CPU under the interpreter. Small tiles make many of them."""
+    if not find_spec("triton"):
+        pytest.skip("no Triton")
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    monkeypatch.setattr(_runtime, "TRITON_DEVICE", device.type)
+    for name, size in SMALL_TILES.items():
+        monkeypatch.setattr(f"torchstick._kernels.triton.{name}", size)
+    return device

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ._checks import Data, as_class_counts, as_features, check_choice, check_linear, check_values
-from ._kernels import fused_loss
-from ._likelihood import log_probabilities
+from ._kernels import class_log_probs, fused_loss
 from ._output_layer import OutputLayer
 from ._runtime import widen
 from ._search import draw_classes, top_classes
@@ -168,7 +167,7 @@ class StickBreakingHead(OutputLayer):
         """
         x, sticks = self._bind(x)
         if target is None:
-            return log_probabilities(sticks.tree, sticks.logits(x))
+            return class_log_probs(sticks.tree, sticks.scores(x), sticks.intercepts(), sticks.strength)
         targets = read_targets(target, x.shape[:-1], sticks.tree, weight, ignore_index, reduction, label_smoothing)
         return fused_loss(x, sticks, targets, self.sparse)
 

@@ -1,14 +1,21 @@
 """What the surroundings of a call allow: its precision, and whether it may look at values."""
 
+import functools
 import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 
 # Hot exponentials are taken in base 2, which torch vectorises well on every CPU.
 LOG2_E = 1 / math.log(2)
+# The type of device whose tensors go to the Triton kernels, if any.
+TRITON_DEVICE = "cuda" if os.environ.get("TORCHSTICK_TRITON") != "0" and find_spec("triton") else None
+
+Table = tuple[tuple[float, ...], ...]
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -45,6 +52,28 @@ def is_traced() -> bool:
 def is_eager_cpu(tensor: Tensor) -> bool:
     """Whether branching on the values of ``tensor`` is both possible and free of synchronisation."""
     return tensor.device.type == "cpu" and not is_traced()
+
+
+def uses_triton(*tensors: Tensor) -> bool:
+    """Whether the kernels can take these. They work in float32, and have no form for export or for ``torch.func``."""
+    if tensors[0].device.type != TRITON_DEVICE or is_transformed():
+        return False
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+        return False
+    return all(tensor.numel() > 0 and tensor.dtype != torch.float64 for tensor in tensors)
+
+
+def constant(table: Table, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A table as a tensor that must not be changed. It is kept, because a copy to a GPU waits for all queued work."""
+    if device.type == "cpu" or is_traced():
+        return torch.tensor(table, dtype=dtype, device=device)
+    return _kept_constant(table, dtype, device)
+
+
+@functools.cache
+def _kept_constant(table: Table, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(table, dtype=dtype, device=device)
 
 
 def row_blocks(rows: int, size: int) -> list[slice]:

@@ -18,6 +18,12 @@ def couple(tree: StickTree, scores: Tensor, strength: Tensor) -> Tensor:
     return left - strength * (right - log_size) - log_size
 
 
+def score_logits(tree: StickTree, scores: Tensor, intercepts: Tensor | None, strength: Tensor | None) -> Tensor:
+    """Log-odds in at least float32, from ``(*, K-1)`` linear scores, or ``(*, K)`` that a ``strength`` couples."""
+    scores = widen(scores) if intercepts is None else widen(scores) + intercepts
+    return scores if strength is None else couple(tree, scores, strength)
+
+
 def uniform_logits(tree: StickTree, dtype: torch.dtype, sticks: Tensor | None = None) -> Tensor:
     """The log-odds at which all classes are equally likely."""
     left, right = log_branch_sizes(tree, dtype, sticks)
@@ -44,11 +50,13 @@ class Sticks:
         """Of the operands of a matrix product. Half precision is for accelerators."""
         return self.dtype if self.weight.is_cpu else self.weight.dtype
 
+    def scores(self, input: Tensor) -> Tensor:
+        """The products of ``(*, D)`` features with the weight, before the intercepts."""
+        return F.linear(input.to(self.product_dtype), self.weight.to(self.product_dtype))
+
     def logits(self, input: Tensor) -> Tensor:
         """The log-odds of every stick: ``(*, D)`` to ``(*, K-1)``."""
-        scores = widen(F.linear(input.to(self.product_dtype), self.weight.to(self.product_dtype)))
-        scores = scores + self.intercepts()
-        return scores if self.strength is None else couple(self.tree, scores, self.strength)
+        return score_logits(self.tree, self.scores(input), self.intercepts(), self.strength)
 
     def logits_at(self, input: Tensor, sticks: Tensor, sparse: bool = False) -> Tensor:
         """The log-odds of some linear sticks for each row: ``(N, D)`` and ``(N, M)`` to ``(N, M)``."""

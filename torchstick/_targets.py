@@ -51,6 +51,14 @@ class Targets:
             return weight * self.class_weight[self.values].to(dtype)
         return weight
 
+    def label_mass(self, dtype: torch.dtype) -> Tensor:
+        """``(N,)``, what smoothing leaves on each label."""
+        return (1 - self.smoothing) * self.row_weight(dtype)
+
+    def smoothed_mass(self, num_classes: int, dtype: torch.dtype) -> Tensor:
+        """``(K,)``, what smoothing moves from a counted label to each class."""
+        return self._weighted(self.values.new_full((num_classes,), self.smoothing / num_classes, dtype=dtype))
+
     def class_mass(self, num_classes: int, dtype: torch.dtype) -> Tensor:
         """``(N, K)``, how much of each row goes to each class."""
         shares = self.values
@@ -67,12 +75,12 @@ class Targets:
             return branch_sum(tree, self.class_mass(tree.num_classes, dtype))
         position = tree._position[self.values, None]
         past_start, past_split, past_stop = ((position >= edge).to(dtype) for edge in tree.spans.unbind(1))
-        mass = (1 - self.smoothing) * self.row_weight(dtype)[:, None]
+        mass = self.label_mass(dtype)[:, None]
         left, right = mass * (past_start - past_split), mass * (past_split - past_stop)
         if not self.smoothing:
             return left, right
         counted = self.counted.to(dtype)[:, None]
-        spread = branch_sum(tree, self._weighted(mass.new_full((tree.num_classes,), self.smoothing / tree.num_classes)))
+        spread = branch_sum(tree, self.smoothed_mass(tree.num_classes, dtype))
         return left + counted * spread[0], right + counted * spread[1]
 
     def reduce(self, losses: Tensor) -> Tensor:

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from ._checks import Data, as_features, as_floats, as_tensor
-from ._kernels import fused_loss
-from ._likelihood import log_probabilities, row_losses
+from ._kernels import class_log_probs, fused_loss, logit_loss
 from ._runtime import widen
 from ._sticks import Sticks
 from ._targets import read_targets
@@ -41,7 +40,7 @@ def log_stick_breaking(logits: Tensor, dim: int = -1, *, tree: StickTree | None 
         tensor([ -0.0000, -40.6930, -40.6930])
     """
     logits, tree = _read_last_axis("logits", logits, dim, tree, missing=1)
-    return log_probabilities(tree, logits).movedim(-1, dim)
+    return class_log_probs(tree, logits).movedim(-1, dim)
 
 
 def stick_breaking(logits: Tensor, dim: int = -1, *, tree: StickTree | None = None) -> Tensor:
@@ -65,7 +64,7 @@ def stick_logits(log_probs: Tensor, dim: int = -1, *, tree: StickTree | None = N
         tensor([inf, 0.])
     """
     log_probs, tree = _read_last_axis("log_probs", log_probs, dim, tree, missing=0)
-    left, right = branch_logsumexp(tree, log_probs)
+    left, right = branch_logsumexp(tree, widen(log_probs))
     no_left, no_right = left <= LOG_ZERO, right <= LOG_ZERO
     logits = (left - right).masked_fill(no_left, -torch.inf).masked_fill(no_right, torch.inf)
     return logits.masked_fill(no_left & no_right, 0).movedim(-1, dim)
@@ -105,7 +104,7 @@ def stick_cross_entropy(
     logits, tree = _read_last_axis("logits", logits, axis, tree, missing=1)
     targets = read_targets(target, logits.shape[:-1], tree, weight, ignore_index, reduction, label_smoothing, axis)
     logits = logits.reshape(targets.counted.shape[0], tree.num_sticks)
-    return targets.reduce(row_losses(tree, logits, targets))
+    return logit_loss(tree, logits, targets)
 
 
 def linear_stick_cross_entropy(
@@ -164,4 +163,4 @@ def _read_last_axis(
         raise ValueError(f"dim={dim} is not an axis of {name} of shape {shape}")
     if shape[dim] + missing == 0:
         raise ValueError(f"{name} must have at least one class on dim={dim}, got shape {shape}")
-    return widen(values).movedim(dim, -1), resolve_tree(tree, shape[dim] + missing, values.device, name, shape)
+    return values.movedim(dim, -1), resolve_tree(tree, shape[dim] + missing, values.device, name, shape)

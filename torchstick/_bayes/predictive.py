@@ -7,7 +7,7 @@ from torch import Tensor
 from .._likelihood import charge
 from .._tree.scans import branch_sum, path_sum
 from .._tree.structure import StickTree
-from ..bounds._mixture import expected_entropy, log_expected_shares
+from ..bounds._mixture import predictive_integrals
 
 
 class Uncertainty(NamedTuple):
@@ -29,17 +29,17 @@ class Uncertainty(NamedTuple):
 
 def log_predictive(tree: StickTree, mean: Tensor, var: Tensor) -> Tensor:
     """``(*, K-1)`` moments to ``(*, K)`` log-probabilities: the expectation of a product is the product's."""
-    return path_sum(tree, *log_expected_shares(mean, var))
+    return path_sum(tree, *predictive_integrals(mean, var, entropy=False))
 
 
 def predictive_and_uncertainty(tree: StickTree, mean: Tensor, var: Tensor) -> tuple[Tensor, Uncertainty]:
     """By the chain rule, an entropy over classes is each stick's entropy times the chance of reaching it."""
-    log_left, log_right = log_expected_shares(mean, var)
+    log_left, log_right, entropy = predictive_integrals(mean, var, entropy=True)
     log_probs = path_sum(tree, log_left, log_right)
     left, right = branch_sum(tree, log_probs.exp())
     total = charge(left, -log_left) + charge(right, -log_right)
     reach = left + right
-    aleatoric = (reach * expected_entropy(mean, var)).sum(-1).minimum(total)
+    aleatoric = (reach * entropy).sum(-1).minimum(total)
     epistemic = total - aleatoric
     spread = ((reach * var).sum(-1) / reach.sum(-1).clamp(min=1) + 1e-20).sqrt()
     return log_probs, Uncertainty(total, aleatoric, epistemic, epistemic.square() / (total + 1e-20) * spread)

@@ -5,6 +5,7 @@ like softmax, where recomputing the block in the backward pass would cost four.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from .._sticks import Sticks
 from .._targets import Targets
 from .._tree.structure import StickTree
 from . import reference
+from .autograd import plain_grads
 from .tiles import AnyTargets, ChainLabels, CoupledChain
 
 # Scores per matrix product, and per tile of the elementwise work, which should stay in cache.
@@ -48,7 +50,7 @@ class _Streamed(torch.autograd.Function):
         operands, wanted = ctx.saved_tensors, ctx.needs_input_grad[:4]
         grads, ctx.grads = ctx.grads, None  # given away, so a second backward pass sweeps again
         if torch.is_grad_enabled():
-            grads = _differentiable_grads(operands, ctx.tree, ctx.targets, wanted, upstream)
+            grads = plain_grads(partial(_plain, ctx.tree, ctx.targets), operands, wanted, upstream)
         elif ctx.targets.reduction == "none":
             _, grads = _sweep(operands, ctx.tree, ctx.targets, wanted, upstream)
         else:
@@ -118,13 +120,5 @@ def _cut(rows: slice, size: int) -> list[slice]:
     return [slice(rows.start + count * i // parts, rows.start + count * (i + 1) // parts) for i in range(parts)]
 
 
-@torch.autocast("cpu", enabled=False)
-def _differentiable_grads(
-    operands: Sequence[Any], tree: StickTree, targets: Targets, wanted: Sequence[bool], upstream: Tensor
-) -> list[Tensor | None]:
-    # Fresh views make these partial derivatives even where one operand was computed from another.
-    input, *parameters = operands = [None if operand is None else operand.view_as(operand) for operand in operands]
-    losses = reference.losses(input, Sticks(tree, *parameters), targets)
-    sources = [operand for operand, want in zip(operands, wanted, strict=True) if want]
-    grads = iter(torch.autograd.grad(losses, sources, upstream.expand_as(losses), create_graph=True))
-    return [next(grads) if want else None for want in wanted]
+def _plain(tree: StickTree, targets: Targets, operands: Sequence[Any]) -> Tensor:
+    return reference.losses(operands[0], Sticks(tree, *operands[1:]), targets)

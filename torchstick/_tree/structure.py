@@ -40,6 +40,7 @@ class StickTree:
     depth: int
     is_chain: bool
     # Derived from order and spans. Nodes 0..K-2 are the sticks, and node K-1+c is class c.
+    _is_sorted: bool  # whether order is 0..K-1
     _position: Tensor  # (K,) the inverse of order
     _children: Tensor  # (K-1, 2)
     _parent: Tensor  # (2K-1,) the root is its own parent
@@ -50,11 +51,11 @@ class StickTree:
         """The classic construction: stick ``i`` breaks off class ``order[i]``, by default class ``i``."""
         num_classes = check_size("num_classes", num_classes)
         if order is None:
-            return _chain(torch.arange(num_classes, device="cpu"))
+            return chain_tree(num_classes, torch.device("cpu"))
         classes = _as_permutation("order", order)
         if len(classes) != num_classes:
             raise ValueError(f"order must have length num_classes={num_classes}, got {len(classes)}")
-        return _chain(classes)
+        return _chain(classes, _is_sorted(classes))
 
     @classmethod
     def balanced(cls, num_classes: int) -> StickTree:
@@ -100,7 +101,9 @@ class StickTree:
             raise ValueError(f"spans must have shape ({len(classes) - 1}, 3), got {tuple(spans.shape)}")
         _check_pre_order(spans)
         start, split, _ = spans.unbind(1)
-        return _link(classes, spans, int(_leaf_depths(spans).max()), bool((split - start == 1).all()))
+        return _link(
+            classes, spans, int(_leaf_depths(spans).max()), bool((split - start == 1).all()), _is_sorted(classes)
+        )
 
     @property
     def num_classes(self) -> int:
@@ -140,7 +143,7 @@ class StickTree:
 def resolve_tree(tree: StickTree | None, num_classes: int, device: torch.device, name: str, value: object) -> StickTree:
     """The ``tree`` argument of a call, on ``device``. The argument ``name`` implied ``num_classes``."""
     if tree is None:
-        return _chain(torch.arange(num_classes, device=device))
+        return chain_tree(num_classes, device)
     if not isinstance(tree, StickTree):
         raise TypeError(f"tree must be a StickTree or None, got {type(tree).__name__}")
     if tree.num_classes != num_classes:
@@ -151,10 +154,15 @@ def resolve_tree(tree: StickTree | None, num_classes: int, device: torch.device,
     return tree.to(device)
 
 
-def _chain(order: Tensor) -> StickTree:
+def chain_tree(num_classes: int, device: torch.device) -> StickTree:
+    """The chain ``0..K-1``, made without reading a value."""
+    return _chain(torch.arange(num_classes, device=device), is_sorted=True)
+
+
+def _chain(order: Tensor, is_sorted: bool) -> StickTree:
     start = torch.arange(order.shape[0] - 1, device=order.device)
     spans = torch.stack([start, start + 1, torch.full_like(start, order.shape[0])], 1)
-    return _link(order, spans, order.shape[0] - 1, is_chain=True)
+    return _link(order, spans, order.shape[0] - 1, is_chain=True, is_sorted=is_sorted)
 
 
 def halving_tree(num_classes: int, device: torch.device) -> StickTree:
@@ -170,7 +178,9 @@ def halving_tree(num_classes: int, device: torch.device) -> StickTree:
             torch.where(left, start + half, stop),
             ahead - left.long() - right * half,
         )
-    return _link(order, torch.stack([start, (start + stop) // 2, stop], 1), depth, is_chain=num_classes <= 3)
+    return _link(
+        order, torch.stack([start, (start + stop) // 2, stop], 1), depth, is_chain=num_classes <= 3, is_sorted=True
+    )
 
 
 def from_layout(layout: layouts.Layout) -> StickTree:
@@ -179,7 +189,7 @@ def from_layout(layout: layouts.Layout) -> StickTree:
     return StickTree.from_spans(order, spans[pre_order])
 
 
-def _link(order: Tensor, spans: Tensor, depth: int, is_chain: bool) -> StickTree:
+def _link(order: Tensor, spans: Tensor, depth: int, is_chain: bool, is_sorted: bool) -> StickTree:
     """Derive the links between nodes, without reading a value, so that a chain can be made under tracing."""
     num_sticks = spans.shape[0]
     positions = torch.arange(num_sticks + 1, device=order.device)
@@ -189,7 +199,13 @@ def _link(order: Tensor, spans: Tensor, depth: int, is_chain: bool) -> StickTree
     nodes = order.new_zeros(2 * num_sticks + 1)
     parent = nodes.scatter(0, left, positions[:-1]).scatter(0, right, positions[:-1])
     turn = nodes.scatter(0, left, 1).scatter(0, right, -1).to(torch.int8)
-    return StickTree(order, spans, depth, is_chain, order.scatter(0, order, positions), children, parent, turn)
+    return StickTree(
+        order, spans, depth, is_chain, is_sorted, order.scatter(0, order, positions), children, parent, turn
+    )
+
+
+def _is_sorted(order: Tensor) -> bool:
+    return bool((order.diff() == 1).all())
 
 
 def _child_sticks(spans: Tensor) -> Tensor:

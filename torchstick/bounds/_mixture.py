@@ -7,19 +7,33 @@ at v = 0 however wide the Gaussian is, where Gauss-Hermite would need ever more 
 examples/fit_tables.py fits the table.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from .._kernels.autograd import Grads, plain_grads, run_tuned
+from .._runtime import constant, is_traced, uses_triton
 from ._normal import cdf, expected_relu, pdf
 
 SHARES = (0.04365287363, 0.26885898549, 0.39613671166, 0.23380535047, 0.05461385838, 0.00293222038)
 SCALES = (0.89144477, 1.229317218, 1.673578519, 2.26014513, 3.01808777, 4.026517965)
 # The sigmoid is off by at most 1.1e-06.
 
+_TABLE = tuple(zip(SHARES, SCALES, strict=True))
+
 
 def expected_softplus(mean: Tensor, var: Tensor) -> Tensor:
     shares, _, widths = _nodes(var)
     return (shares * expected_relu(mean, widths)).sum(0)
+
+
+def predictive_integrals(mean: Tensor, var: Tensor, entropy: bool) -> Sequence[Tensor]:
+    """:func:`log_expected_shares`, and :func:`expected_entropy` if asked. ``torch.compile`` fuses the plain ones."""
+    if uses_triton(mean, var) and not is_traced():
+        return run_tuned(_Predictive(), *torch.broadcast_tensors(mean, var)).unbind()[: 2 + entropy]
+    return [*log_expected_shares(mean, var), *([expected_entropy(mean, var)] if entropy else [])]
 
 
 def log_expected_shares(mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
@@ -44,7 +58,25 @@ def expected_entropy(mean: Tensor, var: Tensor) -> Tensor:
     return (shares * squared_scales * pdf(mean / widths) / widths).sum(0)
 
 
+class _Predictive:
+    """Training does not differentiate these, so only their values have a kernel."""
+
+    def plain(self, operands: Sequence[Any]) -> Tensor:
+        return torch.stack([*log_expected_shares(*operands), expected_entropy(*operands)])
+
+    def forward(self, operands: Sequence[Any], wanted: Sequence[bool]) -> tuple[Tensor, Grads]:
+        from .._kernels.triton.gaussian import integrate_mixture
+
+        mean, var = operands
+        results = mean.new_empty((3, *mean.shape))
+        integrate_mixture(mean, var, constant(_TABLE, mean.dtype, mean.device), results)
+        return results, ()
+
+    def backward(self, operands: Sequence[Any], wanted: Sequence[bool], kept: Sequence[Any], upstream: Tensor) -> Grads:
+        return plain_grads(self.plain, operands, wanted, upstream)
+
+
 def _nodes(var: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Shares, squared scales, and the scales widened by ``var``, with the nodes on a new first axis."""
-    shares, scales = var.new_tensor([SHARES, SCALES]).view(2, -1, *[1] * var.ndim)
+    shares, scales = constant(_TABLE, var.dtype, var.device).T.reshape(2, -1, *[1] * var.ndim)
     return shares, scales.square(), (scales.square() + var).sqrt()

@@ -11,14 +11,16 @@ fades into Jensen's bound softplus(m + v/2), whose gap is at most exp(2m + 2v)/2
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._kernels.autograd import Grads, run_tuned
 from .._likelihood import softplus
-from .._runtime import LOG2_E, is_traced
+from .._runtime import LOG2_E, constant, is_traced, uses_triton
 
 KNOTS = (0.567369, 1.068593, 1.54736, 2.042104, 2.581533, 3.199293, 3.945743, 4.913806, 6.319852, 8.859509)
 JUMPS = (
@@ -41,33 +43,38 @@ TAIL = -4.0
 # Both signs of each knot, and half its jump times 1, t and t², scaled to a final slope of exactly 1.
 _KNOTS = [sign * knot for sign in (-1, 1) for knot in KNOTS]
 _SLOPE = 2 * sum(knot * jump for knot, jump in zip(KNOTS, JUMPS, strict=True))
-_POWERS = [
-    [math.copysign(jump, -knot) / (2 * _SLOPE) * knot**power for power in range(3)]
+_TABLE = tuple(
+    (knot, *(math.copysign(jump, -knot) / (2 * _SLOPE) * knot**power for power in range(3)))
     for knot, jump in zip(_KNOTS, 2 * JUMPS, strict=True)
-]
+)
 
 
 def expected_spline(mean: Tensor, var: Tensor) -> Tensor:
-    spline = _integrals(mean, var)[0] if is_traced() else _Spline.apply(mean, var)
+    plain = is_traced() and not uses_triton(mean, var)
+    spline = _integrals(mean, var)[0] if plain else run_tuned(_Spline(), *torch.broadcast_tensors(mean, var))
     depth = ((TAIL - mean - var) / 2).clamp(0, 1)
     return spline.lerp(softplus(mean + var / 2), depth * depth * (3 - 2 * depth))
 
 
-class _Spline(torch.autograd.Function):
+class _Spline:
     """Both derivatives come with the value, so the backward pass keeps and does nothing for each knot."""
 
-    @staticmethod
-    def forward(ctx: Any, mean: Tensor, var: Tensor) -> Tensor:
-        value, *derivatives = _integrals(mean, var)
-        ctx.save_for_backward(mean, var, *derivatives)
-        return value
+    def plain(self, operands: Sequence[Any]) -> Tensor:
+        return _integrals(*operands)[0]
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        mean, var, by_mean, by_var = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            _, by_mean, by_var = _integrals(mean, var)
-        return grad * by_mean, grad * by_var
+    def forward(self, operands: Sequence[Any], wanted: Sequence[bool]) -> tuple[Tensor, Grads]:
+        mean, var = operands
+        if not uses_triton(mean, var):
+            value, *derivatives = _integrals(mean, var)
+            return value, derivatives
+        from .._kernels.triton.gaussian import integrate_spline
+
+        results = mean.new_empty((3, *mean.shape))
+        integrate_spline(mean, var, constant(_TABLE, torch.float64, mean.device), results)
+        return FLOOR + results[0], [results[1], results[2]]
+
+    def backward(self, operands: Sequence[Any], wanted: Sequence[bool], kept: Sequence[Any], upstream: Tensor) -> Grads:
+        return [upstream * derivative if want else None for derivative, want in zip(kept, wanted, strict=True)]
 
 
 def _integrals(mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -77,7 +84,8 @@ def _integrals(mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     and their sum only as s, hence float64.
     """
     dtype, mean, var = mean.dtype, mean.double(), var.double()
-    knots, powers = (torch.tensor(table, dtype=mean.dtype, device=mean.device) for table in (_KNOTS, _POWERS))
+    table = constant(_TABLE, mean.dtype, mean.device)
+    knots, powers = table[:, 0].contiguous(), table[:, 1:].contiguous()
     width = (2 * var + 1e-30).sqrt()
     # Past the clamp, erf is ±1 exactly. The table leaves out the constant factors of Φ and φ.
     scaled = (mean[..., None] - knots).mul_(1 / width[..., None]).clamp_min_(-8).clamp_max_(8)

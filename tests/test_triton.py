@@ -1,0 +1,213 @@
+"""The Triton kernels against the float64 oracle: on the GPU if there is one, and otherwise under the interpreter."""
+
+import math
+import random
+
+import oracle
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import LOSS_CASES, assert_same_function, both_sticks, loss_case, random_head
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import torchstick as ts
+from torchstick import functional as SF
+from torchstick._bayes.predictive import predictive_and_uncertainty
+from torchstick.bounds import expected_softplus
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, on masked lanes
+
+CLOSE = {"atol": 2e-5, "rtol": 2e-4}
+NODES = {
+    "two classes": [0, 1],
+    "one chunk": oracle.chain(range(16)),
+    "three chunks": oracle.chain(random.Random(0).sample(range(33), 33)),
+    "tree": oracle.random_pairs(12, seed=3),
+}
+chains = pytest.mark.parametrize("node", list(NODES.values())[:3], ids=list(NODES)[:3])
+kernel_heads = pytest.mark.parametrize(
+    ("node", "sticks"),
+    [(NODES["three chunks"], "coupled"), (NODES["three chunks"], "linear"), (NODES["tree"], "linear")],
+    ids=["coupled chain", "linear chain", "tree"],
+)
+half = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+
+
+@pytest.fixture(autouse=True)
+def device(triton_device):
+    return triton_device
+
+
+class Launches(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.names += [op._opname] * (op.namespace == "torchstick")
+        return op(*args, **(kwargs or {}))
+
+
+def setup(node, sticks, device, rows=5, dtype=torch.float32, **options):
+    """A head and features, neither of them contiguous."""
+    head = random_head(node, sticks, 6, dtype, device=device, **options)
+    head.weight.data = head.weight.data.T.contiguous().T
+    return head, torch.randn(12, rows, dtype=dtype, device=device)[::2].T.requires_grad_()
+
+
+def test_each_call_reaches_its_kernel(device):
+    (chain, x), (tree, _) = setup(NODES["one chunk"], "coupled", device), setup(NODES["tree"], "linear", device)
+    y, bayes = torch.arange(5, device=device), ts.BayesianStickBreakingHead(6, 5, device=device)
+    with Launches() as launches:
+        for result in (chain(x, y), chain(x), tree(x, y), SF.stick_cross_entropy(x, y), expected_softplus(x, 1.0)):
+            result.sum().backward()
+        bayes(x)
+    assert " ".join(launches.names) == (
+        "sweep_chain scan_chain walk_paths charge_chain integrate_spline "
+        "charge_chain sum_paths sum_segments sum_segments charge_chain integrate_mixture"
+    )
+
+
+@kernel_heads
+@pytest.mark.parametrize("case", [case for case in LOSS_CASES if "soft" not in case])
+def test_the_fused_loss(node, sticks, case, device):
+    head, x = setup(node, sticks, device)
+    target, options = loss_case(case, len(x), head.num_classes, device)
+    sources = [x, *head.parameters()]
+    before = [source.clone() for source in sources]
+    expected = F.cross_entropy(oracle.head_log_probs(node, head, x), target, **options)
+    assert_same_function(head(x, target, **options), expected, sources, **CLOSE)
+    assert_close(sources, before, atol=0, rtol=0)
+
+
+@chains
+@both_sticks
+def test_the_scan(node, sticks, device):
+    head, x = setup(node, sticks, device, rows=2)
+    assert_same_function(head(x[None]), oracle.head_log_probs(node, head, x[None]), [x, *head.parameters()], **CLOSE)
+
+
+@chains
+def test_the_loss_of_log_odds(node, device):
+    tree = ts.StickTree.from_nested(node)
+    logits = (3 * torch.randn(tree.num_sticks, 4, device=device)).T.requires_grad_()
+    for case in ("unreduced", "everything", "soft everything"):
+        target, options = loss_case(case, 4, tree.num_classes, device)
+        expected = F.cross_entropy(oracle.log_probs(node, logits), target, **options)
+        assert_same_function(SF.stick_cross_entropy(logits, target, tree=tree, **options), expected, [logits], **CLOSE)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_segments_that_span_many_chunks_sum_the_same_every_time(sparse, device):
+    head, x = setup(NODES["tree"], "linear", device, rows=14, sparse=sparse)
+    target = torch.tensor([3] * 9 + [-100, 0, 11, 5, 0], device=device)
+    expected = F.nll_loss(oracle.head_log_probs(NODES["tree"], head, x), target)
+    assert_same_function(head(x, target), expected, [x, *head.parameters()], **CLOSE)
+    torch.use_deterministic_algorithms(True)
+    try:
+        first, second = (torch.autograd.grad(head(x, target), [head.weight, head.bias]) for _ in range(2))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert [grad.is_sparse for grad in first] == [sparse] * 2
+    assert_close(first, second, atol=0, rtol=0)
+
+
+@kernel_heads
+@half
+def test_half_precision_heads(node, sticks, dtype, device):
+    head, x = setup(node, sticks, device, rows=3, dtype=dtype)
+    target = torch.tensor([0, 11, 4], device=device)
+    loss = head(x, target)
+    assert loss.dtype == torch.float32
+    expected = F.nll_loss(oracle.head_log_probs(node, head, x), target)
+    tolerance = 4 * torch.finfo(dtype).eps
+    assert_same_function(loss, expected, [x, *head.parameters()], atol=tolerance, rtol=tolerance)
+
+
+@half
+def test_many_half_precision_sticks_sum_to_one(dtype, device, monkeypatch):
+    monkeypatch.setattr("torchstick._kernels.triton.chain_kernels.MOST_LANES", 1024)
+    logits = -torch.arange(49_999, 0, -1, device=device).log().to(dtype)[None]
+    log_probs = SF.log_stick_breaking(logits)
+    assert abs(log_probs.exp().sum().item() - 1) < 1e-4
+    assert_close(log_probs, SF.log_stick_breaking(logits.double()).float())
+
+
+@pytest.mark.parametrize(
+    ("logits", "target", "loss", "grad"),
+    [
+        ([-math.inf, 0], [0, 0.5, 0.5], math.log(2), [0, 0]),
+        ([math.inf, 0], 0, 0, [0, 0]),
+        ([40, 0], 2, 40 + math.log(2), [1, 0.5]),
+        ([-1000, -1000], 0, 1000, [-1, 0]),
+        ([math.nan, 0], -100, 0, [0, 0]),
+    ],
+)
+def test_extreme_log_odds(logits, target, loss, grad, device):
+    logits = torch.tensor([logits], dtype=torch.float16, device=device, requires_grad=True)
+    actual = SF.stick_cross_entropy(logits, torch.tensor([target], device=device), reduction="sum")
+    assert actual.item() == pytest.approx(loss)
+    assert torch.autograd.grad(actual, logits)[0].tolist() == [grad]
+
+
+@pytest.mark.parametrize("masked", [[], [0, 15, 16], range(14, 33)])
+def test_coupled_scores_far_apart_or_masked(masked, device):
+    head = ts.StickBreakingHead(2, 33, device=device)
+    head.bias.data = torch.linspace(150, -150, 33, device=device).roll(5)
+    head.bias.data[list(masked)] = -math.inf
+    x, target = torch.randn(2, 2, device=device, requires_grad=True), torch.tensor([2, 13], device=device)
+    expected = F.cross_entropy(F.linear(x.double(), head.weight.double(), head.bias.double()), target)
+    assert_same_function(head(x, target), expected, [x, head.weight, head.bias], **CLOSE)
+
+
+@kernel_heads
+def test_ignored_rows_may_hold_anything(node, sticks, device):
+    head, x = setup(node, sticks, device, rows=2)
+    loss = head(torch.full_like(x, math.nan), torch.full((2,), -100, device=device))
+    assert loss.isnan()
+    assert all((grad == 0).all() for grad in torch.autograd.grad(loss, list(head.parameters())))
+
+
+@kernel_heads
+def test_second_derivatives(node, sticks, device):
+    (head, x), target = setup(node, sticks, device, rows=2), torch.tensor([11, 3], device=device)
+    log_probs = oracle.head_log_probs(node, head, x)
+    losses = head(x, target) + head(x).mean(), F.nll_loss(log_probs, target) + log_probs.mean()
+    actual, expected = (torch.autograd.grad(loss, x, create_graph=True)[0] for loss in losses)
+    assert_same_function(actual, expected, [x, *head.parameters()], **CLOSE)
+
+
+@kernel_heads
+def test_the_kernels_stay_in_one_compiled_graph(node, sticks, device):
+    (head, x), target = setup(node, sticks, device, rows=2), torch.tensor([11, 3], device=device)
+
+    def everything(x, target):
+        return (
+            head(x, target) + head(x).mean() + SF.stick_cross_entropy(x, target % 7) + expected_softplus(x, 2.0).sum()
+        )
+
+    torch.compiler.reset()
+    compiled = torch.compile(everything, fullgraph=True, backend="aot_eager")
+    assert_same_function(compiled(x, target), everything(x, target), [x, *head.parameters()])
+
+
+def gaussians(device):
+    mean = torch.cat([torch.linspace(-100, 100, 41), torch.linspace(-12, 12, 49)])
+    var = torch.tensor([0, 1e-6, 0.1, 1, 9, 25, 100, 1e4])
+    return [grid.to(device).requires_grad_() for grid in torch.meshgrid(mean, var, indexing="ij")]
+
+
+def test_the_spline(device):
+    mean, var = gaussians(device)
+    expected = expected_softplus(mean.double(), var.double())
+    assert_same_function(expected_softplus(mean, var), expected, [mean, var])
+
+
+def test_the_predictive_integrals(device):
+    (mean, var), tree = gaussians(device), ts.StickTree.balanced(9).to(device)
+    actual, expected = (
+        predictive_and_uncertainty(tree, mean.to(dtype), var.to(dtype)) for dtype in (torch.float32, torch.float64)
+    )
+    assert_close(actual[1][:3], [value.float() for value in expected[1][:3]])
+    assert_same_function(actual[0], expected[0], [mean, var], **CLOSE)

@@ -15,6 +15,7 @@ from triton.runtime.jit import JITFunction, mangle_type
 import torchstick as ts
 from torchstick import _runtime
 from torchstick import functional as SF
+from torchstick._amortized.context import _similar_order
 from torchstick.bounds import expected_softplus
 
 
@@ -44,6 +45,7 @@ def call_everything(rows, features, classes, dtype):
     (SF.stick_cross_entropy(logits, y, label_smoothing=0.1) + SF.log_stick_breaking(logits).sum()).backward()
     expected_softplus(logits, 1.0)
     ts.BayesianStickBreakingHead(features, classes, covariance="diagonal")(x)
+    _similar_order(torch.zeros(rows, min(classes, 64), 2), torch.ones(rows, min(classes, 64)))
 
 
 if __name__ == "__main__":

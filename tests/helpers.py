@@ -1,3 +1,4 @@
+import onnxruntime
 import oracle
 import pytest
 import torch
@@ -60,6 +61,11 @@ def peak_bytes(job):
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     sizes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
     return int(torch.tensor(sizes).cumsum(0).max())
+
+
+def run_in_onnx(program, x):
+    session = onnxruntime.InferenceSession(torch.onnx.export(program, verbose=False).model_proto.SerializeToString())
+    return torch.from_numpy(session.run(None, {session.get_inputs()[0].name: x.numpy()})[0])
 
 
 every_covariance = pytest.mark.parametrize("covariance", ["diagonal", "shared", "full"])

@@ -2,36 +2,47 @@
 
 import os
 import socket
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 from helpers import blobs, fitted_head
+from layers import LAYERS, batch, build, every_layer
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
-
-import torchstick as ts
 
 TARGETS = torch.tensor([0, 0, 7, 7])
 
 
-def train(rows, wrap):
+def train(name, rows, wrap):
+    """The tensor layer's search pools a batch's evidence, so its loss is a mean over rows only with the search off."""
     torch.manual_seed(0)
-    x = torch.randn(4, 3)
-    heads = {
-        "default": ts.StickBreakingHead(3, 8),
-        "small tree": ts.StickBreakingHead(3, 8, tree=ts.StickTree.balanced(8)),
-        "by path": ts.StickBreakingHead(3, 128, tree=ts.StickTree.balanced(128)),
-        "Bayesian": ts.BayesianStickBreakingHead(3, 8, num_data=4),
-        "Bayesian, linear": ts.BayesianStickBreakingHead(3, 8, num_data=4, sticks="linear", covariance="full"),
-    }
-    for head in heads.values():
-        model, optimizer = wrap(head), torch.optim.SGD(head.parameters(), 0.5)
-        for _ in range(3):
-            optimizer.zero_grad()
-            model(x[rows], TARGETS[rows]).backward()
-            optimizer.step()
-    return {name: head.state_dict() for name, head in heads.items()}
+    layer, (x, _) = build(name).train(name not in ("Bayesian network", "tensor")), batch(4)
+    for key, parameter in layer.named_parameters():
+        parameter.requires_grad_(not key.endswith("level_logits"))
+    model = wrap(layer)
+    optimizer = torch.optim.SGD(layer.parameters(), 0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(x[rows], TARGETS[rows]).backward()
+        optimizer.step()
+    return get_model_state_dict(layer, options=StateDictOptions(full_state_dict=True))
+
+
+def stay_in_step(name, rank):
+    """With default options, no parameter goes unused, and random draws do not part the ranks."""
+    torch.manual_seed(rank)
+    model = DistributedDataParallel(build(name))
+    optimizer = torch.optim.Adam(model.parameters(), 0.05)
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(*batch()).backward()
+        optimizer.step()
+    return model.state_dict()
 
 
 def fit(rows):
@@ -48,7 +59,13 @@ def fit(rows):
 def run_rank(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)  # loopback
     dist.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=2)
-    results = train(slice(2 * rank, 2 * rank + 2), DistributedDataParallel), fit([slice(50), slice(50, None)][rank])
+    rows, shard = slice(2 * rank, 2 * rank + 2), partial(fully_shard, mesh=init_device_mesh("cpu", (2,)))
+    results = {
+        "DDP": {name: train(name, rows, DistributedDataParallel) for name in LAYERS},
+        "FSDP2": {name: train(name, rows, shard) for name in LAYERS},
+        "in step": {name: stay_in_step(name, rank) for name in LAYERS},
+        "fit": fit([slice(50), slice(50, None)][rank]),
+    }
     torch.save(results, folder / f"{rank}.pt")
     x, y = blobs()
     with pytest.raises((ValueError, RuntimeError), match=["features must be finite", "another rank failed"][rank]):
@@ -56,10 +73,26 @@ def run_rank(rank, folder):
     dist.destroy_process_group()
 
 
-def test_two_ranks_match_one_process(tmp_path):
-    torch.multiprocessing.spawn(run_rank, (tmp_path,), nprocs=2)
-    expected = train(slice(None), lambda head: head), fit(slice(None))
-    for rank in range(2):
-        trained, fitted = torch.load(tmp_path / f"{rank}.pt")
-        assert_close(trained, expected[0])
-        assert_close(fitted, expected[1], atol=1e-4, rtol=1e-4)
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    torch.multiprocessing.spawn(run_rank, (folder,), nprocs=2)
+    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+
+
+@every_layer
+@pytest.mark.parametrize("wrapper", ["DDP", "FSDP2"])
+def test_training_matches_one_process(name, wrapper, ranks):
+    expected = train(name, slice(None), lambda layer: layer)
+    for results in ranks:
+        assert_close(results[wrapper][name], expected)
+
+
+@every_layer
+def test_the_ranks_stay_in_step(name, ranks):
+    assert_close(ranks[0]["in step"][name], ranks[1]["in step"][name], atol=0, rtol=0)
+
+
+def test_a_fit_sums_over_the_ranks(ranks):
+    for results in ranks:
+        assert_close(results["fit"], fit(slice(None)), atol=1e-4, rtol=1e-4)

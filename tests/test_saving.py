@@ -164,7 +164,7 @@ def test_bottleneck_format_1_still_loads():
 
 def test_amortized_format_1_still_loads():
     """The expected values are what format 1 gave for these weights."""
-    shapes = {"centre": (2,), "raw_logit_scale": (), "prototypes.log_whitening": ()}
+    shapes = {"centre": (2,), "raw_logit_scale": (1,), "prototypes.log_whitening": (1,)}
     for name, inputs in [("prototypes", 5), ("steps.0", 3), ("steps.1", 3)]:
         parts = {"hidden.weight": (16, inputs), "hidden.bias": (16,), "output": (16, 3)}
         shapes |= {f"{name}.corrections.{part}": shape for part, shape in parts.items()}

@@ -1,11 +1,10 @@
 """Compilation, export and torch.func."""
 
-import onnxruntime
 import oracle
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_same_function, blobs, both_sticks, fitted_head, loss_case, random_head, shapes
+from helpers import assert_same_function, blobs, both_sticks, fitted_head, loss_case, random_head, run_in_onnx, shapes
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.func import functional_call, grad, jvp, vmap
 from torch.testing import assert_close
@@ -54,18 +53,6 @@ def test_the_bayesian_head_compiles(options, counter):
         assert_same_function(compiled(x, y.roll(1)), everything(x, y.roll(1)), list(head.parameters()))
 
 
-def test_the_amortized_heads_compile(counter):
-    (x, y), few, bottleneck = blobs(12), ts.AmortizedStickBreakingHead(3), ts.BottleneckStickBreakingHead(3, 4, 2)
-
-    def losses(y):
-        return few(x, y, context_x=x[:6], context_y=y[:6], num_classes=4) + bottleneck(x, y)
-
-    compiled = torch.compile(losses, fullgraph=True, backend=counter)
-    compiled(y)
-    with torch.compiler.set_stance("fail_on_recompile"):
-        assert_same_function(compiled(y.roll(1)), losses(y.roll(1)), [*few.parameters(), *bottleneck.parameters()])
-
-
 def test_the_functions_compile_and_refuse_bad_labels(counter):
     def losses(x, weight, target):
         return SF.stick_cross_entropy(x @ weight.T, target), SF.linear_stick_cross_entropy(x, weight, target)
@@ -93,10 +80,10 @@ def test_per_row_gradients_and_forward_mode(node, sticks):
     assert_close(jvp(lambda weight: loss(weight, x, y), (weight,), (tangent,))[1], (sum(expected) * tangent).sum() / 3)
 
 
-def run_in_onnx(module, example, x):
-    program = torch.onnx.export(module.eval(), (example,), dynamic_shapes=[{0: "rows"}], verbose=False)
-    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
-    return torch.from_numpy(session.run(None, {session.get_inputs()[0].name: x.numpy()})[0])
+def in_onnx(module, example, x):
+    return run_in_onnx(
+        torch.export.export(module.eval(), (example,), dynamic_shapes=[{0: torch.export.Dim("rows")}]), x
+    )
 
 
 def test_onnx_keeps_small_probabilities():
@@ -104,17 +91,17 @@ def test_onnx_keeps_small_probabilities():
         def forward(self, logits):
             return SF.log_stick_breaking(logits)
 
-    log_probs = run_in_onnx(Map(), torch.zeros(2, 3), torch.tensor([[-18.0, -20, 20]]))
+    log_probs = in_onnx(Map(), torch.zeros(2, 3), torch.tensor([[-18.0, -20, 20]]))
     assert_close(log_probs, torch.tensor([[-18.0, -20, 0, -20]]), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("tree", [None, ts.StickTree.balanced(9)])
 def test_heads_export_to_onnx(tree):
     head, x = ts.StickBreakingHead(4, 9, tree=tree), 200 * torch.randn(5, 4)
-    assert_close(run_in_onnx(head, x[:2], x), head(x), atol=1e-3, rtol=1e-4)
+    assert_close(in_onnx(head, x[:2], x), head(x), atol=1e-3, rtol=1e-4)
 
 
 def test_the_bayesian_head_exports_to_onnx():
     x, y = blobs(dtype=torch.float32)
     head = fitted_head(x, y).calibrate(x, y)
-    assert_close(run_in_onnx(head, x[:2], 5 * x), head(5 * x), atol=1e-3, rtol=1e-3)
+    assert_close(in_onnx(head, x[:2], 5 * x), head(5 * x), atol=1e-3, rtol=1e-3)

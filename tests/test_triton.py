@@ -1,7 +1,11 @@
 """The Triton kernels against the float64 oracle: on the GPU if there is one, and otherwise under the interpreter."""
 
 import math
+import os
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import oracle
 import pytest
@@ -211,3 +215,18 @@ def test_the_predictive_integrals(device):
     )
     assert_close(actual[1][:3], [value.float() for value in expected[1][:3]])
     assert_same_function(actual[0], expected[0], [mean, var], **CLOSE)
+
+
+def test_the_few_shot_head_tours_its_classes_as_in_plain_torch(device):
+    head, x = ts.AmortizedStickBreakingHead(3, device=device), torch.randn(2, 12, 3, device=device)
+    y = torch.arange(24, device=device).view(2, 12) % 6
+    actual = head(x, context_x=x, context_y=y, num_classes=7)
+    assert_close(actual, head.double()(x, context_x=x, context_y=y, num_classes=7).float(), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("capability", ["80", "90"])
+def test_every_kernel_compiles_without_atomics(capability):
+    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), capability]
+    printed = subprocess.check_output(command, text=True, env={**os.environ, "TRITON_INTERPRET": "0"})
+    assert set(printed.split()) == {"_walk", "_sum", "_sum_chunk", "_scan", "_charge", "_spline", "_mixture", "_tour"}

@@ -91,7 +91,7 @@ class BottleneckStickBreakingHead(OutputLayer):
         self.encoder_bias = parameter(2 * latent_features) if bias else None
         self.weight = parameter(*sticks, latent_features)
         self.bias = parameter(*sticks) if bias else None
-        self.raw_noise_logit = parameter() if (beta != 1 if noisy_labels is None else noisy_labels) else None
+        self.raw_noise_logit = parameter(1) if (beta != 1 if noisy_labels is None else noisy_labels) else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._checks import Data, as_features, check_values
-from .._runtime import wide_dtype
+from .._runtime import uses_triton, wide_dtype
 from .._targets import read_targets
 from .._tree.scans import paths
 from .._tree.structure import StickTree
@@ -94,10 +94,18 @@ def _similar_order(means: Tensor, counts: Tensor) -> Tensor:
     projection of the means breaks ties.
     """
     num_classes, seen = means.shape[1], (counts > 0).to(means)
-    handicap = 1e6 * (1 - seen) + 1e-3 * means @ torch.arange(1, means.shape[2] + 1).to(means).sin()
+    handicap = (
+        1e6 * (1 - seen) + 1e-3 * means @ torch.arange(1, means.shape[2] + 1, device=means.device).to(means).sin()
+    )
     distances = torch.cdist(means, means, compute_mode="donot_use_mm_for_euclid_dist")
     stops = [((distances @ seen[..., None])[..., 0] - handicap).argmax(1)]
     distances = distances + handicap[:, None]
+    if uses_triton(distances):
+        from .._kernels.triton.tour import greedy_tour
+
+        tour = stops[0].new_empty(counts.shape)
+        greedy_tour(distances, stops[0], tour)
+        return tour
     visited = torch.zeros_like(counts, dtype=torch.bool)
     for _ in range(num_classes - 1):
         visited |= F.one_hot(stops[-1], num_classes).bool()

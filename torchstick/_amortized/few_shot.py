@@ -68,7 +68,7 @@ class AmortizedStickBreakingHead(nn.Module):
         check_choice("bound", bound, BOUNDS)
         self.in_features, self.bound = check_size("in_features", in_features), bound
         self.centre = nn.Parameter(torch.zeros(in_features, device=device, dtype=dtype))
-        self.raw_logit_scale = nn.Parameter(torch.zeros((), device=device, dtype=dtype))
+        self.raw_logit_scale = nn.Parameter(torch.zeros(1, device=device, dtype=dtype))
         self.prototypes = Prototypes(device=device, dtype=dtype)
         self.steps = nn.ModuleList(BoundStep(device=device, dtype=dtype) for _ in range(check_size("steps", steps)))
 

@@ -37,7 +37,7 @@ class Prototypes(nn.Module):
 
     def __init__(self, **factory: Any) -> None:
         super().__init__()
-        self.log_whitening = nn.Parameter(torch.zeros((), **factory))
+        self.log_whitening = nn.Parameter(torch.zeros(1, **factory))
         self.corrections = Corrections(5, 3, **factory)
 
     def reset_parameters(self) -> None:

@@ -19,8 +19,8 @@ from .segments import sum_segments
 
 def losses_by_path(input: Tensor, sticks: Sticks, targets: Targets, sparse: bool) -> Tensor:
     """``(N,)`` losses from the weights on each label's path."""
-    tuned = _PathLoss(sticks.tree, replace(targets, class_weight=None), sparse)
-    losses = run_tuned(tuned, input, sticks.weight, sticks.intercepts())
+    tuned = _PathLoss(sticks.tree, sticks.centered, replace(targets, class_weight=None), sparse)
+    losses = run_tuned(tuned, input, sticks.weight, sticks.bias)
     if targets.class_weight is None:
         return losses
     return charge(targets.row_weight(losses.dtype)[:, None], losses[:, None])
@@ -29,15 +29,19 @@ def losses_by_path(input: Tensor, sticks: Sticks, targets: Targets, sparse: bool
 @dataclass(frozen=True)
 class _PathLoss:
     tree: StickTree
+    centered: bool
     targets: Targets
     sparse: bool
 
     def plain(self, operands: Sequence[Any]) -> Tensor:
-        input, weight, intercepts = operands
-        return reference.losses_by_path(input, Sticks(self.tree, weight, intercepts), self.targets, self.sparse)
+        input, weight, bias = operands
+        return reference.losses_by_path(
+            input, Sticks(self.tree, weight, bias, centered=self.centered), self.targets, self.sparse
+        )
 
     def forward(self, operands: Sequence[Any], wanted: Sequence[bool]) -> tuple[Tensor, Grads]:
-        (input, weight, intercepts), tree = operands, self.tree
+        (input, weight, bias), tree = operands, self.tree
+        intercepts = Sticks(tree, weight, bias, centered=self.centered).intercepts()
         leaves = (self.targets.values + tree.num_sticks) * self.targets.counted  # an ignored row starts at the root
         slopes = intercepts.new_zeros((input.shape[0], tree.depth))
         on_path = torch.full_like(slopes, tree.num_sticks, dtype=torch.int32)
@@ -46,7 +50,7 @@ class _PathLoss:
         return losses, (on_path, slopes)
 
     def backward(self, operands: Sequence[Any], wanted: Sequence[bool], kept: Sequence[Any], upstream: Tensor) -> Grads:
-        (input, weight, intercepts), (on_path, slopes) = operands, kept
+        (input, weight, bias), (on_path, slopes) = operands, kept
         slopes = slopes * upstream[:, None]
         grads: list[Tensor | None] = [None] * 3
         if wanted[0]:
@@ -70,7 +74,7 @@ class _PathLoss:
         if wanted[1]:
             grads[1] = total(input, weight)
         if wanted[2]:
-            grads[2] = total(intercepts.new_ones((input.shape[0], 1)), intercepts)
+            grads[2] = total(slopes.new_ones((input.shape[0], 1)), bias)
         return grads
 
     def _compact(self, sticks: Tensor, rows: int) -> tuple[Tensor, Tensor]:

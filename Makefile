@@ -5,13 +5,24 @@ PEERS ?= --no-peers
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-compile test-gpu lint bench bench-gpu
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not compiles"
+
+test-compile: $(READY)
+	$(BIN)/pytest -q -n 2 -m compiles
+
+# The GPU targets install nothing. They use PYTHON, which needs a CUDA build of torch, and pytest.
+test-gpu:
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
+	$(PYTHON) -m pytest -q tests --gpu-only -m "not compiles"
+
+bench-gpu:
+	PYTHONPATH=. $(PYTHON) examples/benchmarks/gpu.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

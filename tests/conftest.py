@@ -23,6 +23,27 @@ SMALL_TILES = {
 }
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu-only", action="store_true", help="run only the tests that use CUDA")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A GPU machine need not have the packages that the other files import."""
+    if config.getoption("--gpu-only", False) and collection_path.suffix == ".py":
+        return "device" not in collection_path.read_text()
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--gpu-only", False):
+        items[:] = [item for item in items if "cuda" in item.name or "triton_device" in item.fixturenames]
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):  # the workers share the cores
+        torch.set_num_threads(1)
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

@@ -1,4 +1,3 @@
-import onnxruntime
 import oracle
 import pytest
 import torch
@@ -64,6 +63,8 @@ def peak_bytes(job):
 
 
 def run_in_onnx(program, x):
+    import onnxruntime
+
     session = onnxruntime.InferenceSession(torch.onnx.export(program, verbose=False).model_proto.SerializeToString())
     return torch.from_numpy(session.run(None, {session.get_inputs()[0].name: x.numpy()})[0])
 

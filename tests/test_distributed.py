@@ -2,7 +2,10 @@
 
 import os
 import socket
+import subprocess
+import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +18,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
+LOOPBACK = socket.if_indextoname(1)
 TARGETS = torch.tensor([0, 0, 7, 7])
 
 
@@ -57,7 +61,7 @@ def fit(rows):
 
 
 def run_rank(rank, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)  # loopback
+    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     dist.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=2)
     rows, shard = slice(2 * rank, 2 * rank + 2), partial(fully_shard, mesh=init_device_mesh("cpu", (2,)))
     results = {
@@ -96,3 +100,11 @@ def test_the_ranks_stay_in_step(name, ranks):
 def test_a_fit_sums_over_the_ranks(ranks):
     for results in ranks:
         assert_close(results["fit"], fit(slice(None)), atol=1e-4, rtol=1e-4)
+
+
+def test_the_torchrun_example():
+    script = Path(__file__).parents[1] / "examples" / "distributed.py"
+    launch = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [sys.executable, "-m", "torch.distributed.run", *launch, script, "--quick", "--cpu"]
+    printed = subprocess.check_output(command, text=True, env={**os.environ, "GLOO_SOCKET_IFNAME": LOOPBACK})
+    assert "fitted on the 2000 rows of 2 ranks" in printed

@@ -69,6 +69,7 @@ def run(script, arguments, monkeypatch, capsys):
         ("benchmarks/few_shot.py --data {data}", "20-way"),
         ("benchmarks/noisy_labels.py --data {data}", "sampled"),
         ("benchmarks/speed.py", "sparse gradients"),
+        ("benchmarks/gpu.py", "linear tree"),
         ("benchmarks/scaling.py --plot {plot}", " MB |"),
         ("benchmarks/accuracy.py --data {data} --only Letter", "from features"),
         ("benchmarks/austen.py --data {data}", "predict agrees"),

@@ -154,7 +154,7 @@ def test_bayesian_format_1_still_loads(covariance, axes, var):
 
 def test_bottleneck_format_1_still_loads():
     state = {"encoder_weight": [[2.0], [0.0]], "encoder_bias": [1.0, 0.0], "weight": [[0.5]], "bias": [0.25]}
-    state["raw_noise_logit"] = -0.1
+    state["raw_noise_logit"] = [-0.1]
     head = ts.BottleneckStickBreakingHead(1, 2, 1)
     head.load_state_dict({k: tensor(v) for k, v in (state | {"tree.order": [1, 0], "tree.spans": [[0, 1, 2]]}).items()})
     assert_close(tuple(head.encode(torch.ones(1))), (tensor([3.0]), tensor([0.5])))

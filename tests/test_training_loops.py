@@ -7,7 +7,6 @@ import copy
 import pickle
 
 import pytest
-import safetensors.torch
 import torch
 from helpers import assert_same_function, run_in_onnx
 from layers import LAYERS, batch, build, every_layer
@@ -108,7 +107,8 @@ def test_copies_after_a_step(name, device):
     layer(x, y).backward()
     torch.optim.Adam(layer.parameters(), 0.1).step()
     loaded = build(name, device)
-    loaded.load_state_dict(safetensors.torch.load(safetensors.torch.save(layer.state_dict())))
+    safetensors = pytest.importorskip("safetensors.torch")
+    loaded.load_state_dict(safetensors.load(safetensors.save(layer.state_dict())))
     for twin in (loaded, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
         assert_close(twin.eval()(x), layer.eval()(x))
 

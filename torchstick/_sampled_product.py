@@ -15,7 +15,12 @@ def sampled_product(input: Tensor, weight: Tensor, rows: Tensor, columns: Tensor
     _spend_beta_warning()
     size = (len(input), len(weight))
     pattern = torch.sparse_csr_tensor(
-        _offsets(rows, len(input)), columns, input.new_zeros(len(columns)), size, check_invariants=False
+        _offsets(rows, len(input)),
+        columns,
+        input.new_zeros(len(columns)),
+        size,
+        device=input.device,
+        check_invariants=False,
     )
     return torch.sparse.sampled_addmm(pattern, input.contiguous(), weight.contiguous().T, beta=0).values()
 

@@ -1,6 +1,7 @@
 """Torch's output layers behind the head's two calls, so that one loop trains and times them all."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -33,11 +34,11 @@ class AdaptiveSoftmax(nn.AdaptiveLogSoftmaxWithLoss):
         return self.log_prob(x) if target is None else super().forward(x, target).loss
 
 
-def training_step(layer: nn.Module, rows: int, features: int, classes: int) -> Callable[[], None]:
+def training_step(layer: nn.Module, rows: int, features: int, classes: int, **like: Any) -> Callable[[], None]:
     """Forward and backward on fixed random features and uniform labels. The step frees its gradients."""
     generator = torch.Generator().manual_seed(0)
-    x = torch.randn(rows, features, generator=generator).requires_grad_()
-    y = torch.randint(classes, (rows,), generator=generator)
+    x = torch.randn(rows, features, generator=generator).to(**like).requires_grad_()
+    y = torch.randint(classes, (rows,), generator=generator).to(x.device)
 
     def step() -> None:
         layer(x, y).backward()

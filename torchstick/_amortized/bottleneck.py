@@ -106,7 +106,7 @@ class BottleneckStickBreakingHead(OutputLayer):
     @property
     def label_noise(self) -> Tensor:
         """ε, the share of the targets that say nothing about their input. It starts near 0.05."""
-        logit = self.raw_noise_logit
+        logit = None if self.raw_noise_logit is None else self.raw_noise_logit[0]
         return widen(self.weight.new_zeros(())) if logit is None else (NOISE_GAIN * widen(logit)).sigmoid()
 
     def forward(

@@ -134,7 +134,9 @@ def hidden_kl(model: nn.Module) -> Tensor:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
-    return sum((layer.kl() for layer in model.modules() if isinstance(layer, BayesianLinear)), torch.zeros(()))
+    return sum(
+        (layer.kl() for layer in model.modules() if isinstance(layer, BayesianLinear)), torch.zeros((), device="cpu")
+    )
 
 
 def _std(var: Tensor) -> Tensor:

@@ -60,7 +60,9 @@ def harden(model: Factorization, held: Tensor, levels: Tensor) -> TensorLookup:
     missing = (model.frequencies[held, None] @ model.grouping).where(
         is_held[..., None, None], model.usual_classes[:, :, None]
     )
-    options = torch.cat([missing, torch.eye(rank).to(missing).expand(tensors, slots, -1, -1)], 2)
+    options = torch.cat(
+        [missing, torch.eye(rank, dtype=missing.dtype, device=missing.device).expand(tensors, slots, -1, -1)], 2
+    )
     nearest = (model.grouping[:, :, :, None] - options[:, :, None]).square().sum(4).argmin(3)
     tables = model.core
     for mode in options.unbind(1):  # each pass turns the first axis of latent classes into a last one of options

@@ -69,7 +69,7 @@ class _PathLoss:
             sums = sums.view(-1, *like.shape[1:])
             if used is None:
                 return sums
-            return torch.sparse_coo_tensor(used[None], sums, like.shape, check_invariants=False)
+            return torch.sparse_coo_tensor(used[None], sums, like.shape, device=like.device, check_invariants=False)
 
         if wanted[1]:
             grads[1] = total(input, weight)

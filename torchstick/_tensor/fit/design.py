@@ -58,7 +58,7 @@ class Design:
 
     def largest_variance(self, weights: Tensor) -> float:
         """Along any direction, by power iteration, under ``(N,)`` weights that sum to 1."""
-        direction = torch.arange(len(self.term) - 1, -1, -1).to(weights).sin()[:, None]
+        direction = torch.arange(len(self.term) - 1, -1, -1, device=weights.device).to(weights).sin()[:, None]
         for _ in range(20):
             direction = self.transposed(weights * self.product(F.normalize(direction, dim=0)))
         return float(direction.norm())

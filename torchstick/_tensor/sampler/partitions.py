@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def lone_shares(width: int) -> Tensor:
+def lone_shares(width: int, device: torch.device) -> Tensor:
     """At ``[n, k]``, the share of the partitions of n levels into k groups in which the last level is alone."""
-    sizes = torch.arange(width + 1, dtype=torch.float64)
+    sizes = torch.arange(width + 1, dtype=torch.float64, device=device)
     log_counts, shares = (sizes == 0).double().log(), [torch.zeros_like(sizes)]  # Stirling numbers of the second kind
     for _ in range(width):
         alone = F.pad(log_counts[:-1], (1, 0), value=-torch.inf)

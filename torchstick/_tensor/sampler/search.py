@@ -37,7 +37,7 @@ class Search:
     def of(cls, codes: Tensor, mass: Tensor, levels: Tensor, inclusion: float) -> Search:
         width, start = int(levels.max()), mass.new_tensor([[1 / len(mass)], [1]], dtype=torch.float64)
         log_gammas = (start + torch.arange(len(codes) + 1, device=codes.device)).lgamma() - start.lgamma()
-        columns, shares = indicators(codes, width, mass.dtype), lone_shares(width).to(codes.device)
+        columns, shares = indicators(codes, width, mass.dtype), lone_shares(width, codes.device)
         return cls(codes, columns, mass, levels, math.log(inclusion / (1 - inclusion)), shares, log_gammas)
 
     def step(self, held: Tensor, groups: Tensor, slot: int, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,75 @@
+"""Every fit, search and sampler works on the device of its tensors.
+
+The default device is set to meta, so a tensor made without saying where breaks the call on the CPU too.
+"""
+
+import sys
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import torchstick as ts
+
+
+def bayesian_fit(x, y, **options):
+    head = ts.BayesianStickBreakingHead(4, 3, device=x.device, **options)
+    head.fit(x, y, progress=False)
+    head.update([(x[:50], y[:50])], progress=False)
+    head.calibrate(x, y).sample_weights((2,))
+    return head.log_probs_and_uncertainty(x)[0]
+
+
+def tree_search(x, y):
+    head = ts.StickBreakingHead(4, 4096, tree=ts.StickTree.from_features(x, y, 4096), device=x.device)
+    head.init_bias(y.bincount(minlength=4096) * 1000)
+    head.sample(x)
+    optimizer = torch.optim.SGD(head.parameters(), 0.5)
+    for _ in range(20):
+        optimizer.zero_grad()
+        head(x, y).backward()
+        optimizer.step()
+    return torch.eye(4096, 3, device=x.device)[head.predict(x)]
+
+
+def few_shot(x, y):
+    return ts.AmortizedStickBreakingHead(4, device=x.device).infer(x[:30], y[:30], 3).freeze()(x)
+
+
+def tensor_fit(x, y):
+    codes = ts.SoftBins(4, 3, device=x.device).init_edges(x)(x).argmax(2)
+    layer = ts.ConditionalTensorFactorization([3] * 4, 3, device=x.device).fit(codes, y, progress=False)
+    layer.conditional_table(), layer.level_groups(), layer.ranks()
+    return layer.harden()(codes)
+
+
+def tensor_sampler(x, y):
+    codes, options = (x > 2).long() + (x > 6), {"search_steps": 50, "draws": 10, "progress": False}
+    posterior = ts.sample_tensor_posterior(codes, y, [3] * 4, 3, **options)
+    posterior.interval(codes)
+    return posterior.probabilities(codes)
+
+
+JOBS = {
+    "coupled fit": bayesian_fit,
+    "linear fit": lambda x, y: bayesian_fit(x, y, sticks="linear", covariance="full"),
+    "tree search": tree_search,
+    "few-shot": few_shot,
+    "tensor fit": tensor_fit,
+    "tensor sampler": tensor_sampler,
+}
+
+
+@pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
+@pytest.mark.parametrize("tuned", [True, False], ids=["tuned", "as off the CPU"])
+def test_a_job_follows_its_tensors(job, tuned, device, monkeypatch):
+    if not tuned:
+        for name, module in list(sys.modules.items()):
+            if name.startswith("torchstick") and hasattr(module, "is_eager_cpu"):
+                monkeypatch.setattr(module, "is_eager_cpu", lambda _: False)
+    y = torch.arange(150, device=device) % 3
+    x = torch.randn(150, 4, device=device) / 2 + 4 * y[:, None] * (torch.arange(4, device=device) == 1)
+    with torch.device("meta"):
+        scores = job(x, y)
+    assert scores.device == x.device
+    assert_close((scores.argmax(1) == y).float().mean().item(), 1.0, atol=0.1, rtol=0)

@@ -22,7 +22,7 @@ def grouping_prior(groups):
 
 
 def test_groupings_follow_their_prior():
-    drawn = Counter(map(tuple, draw_groupings(torch.full((40_000,), 4), lone_shares(5), None)[:, :4].tolist()))
+    drawn = Counter(map(tuple, draw_groupings(torch.full((40_000,), 4), lone_shares(5, "cpu"), None)[:, :4].tolist()))
     expected = {groups: grouping_prior(groups) for groups in partitions(4) if max(groups)}
     assert {groups: count / 40_000 for groups, count in drawn.items()} == pytest.approx(expected, abs=0.006)
 

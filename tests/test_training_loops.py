@@ -8,8 +8,8 @@ import pickle
 
 import pytest
 import torch
+from contract import LAYERS, batch, build, every_layer
 from helpers import assert_same_function, run_in_onnx
-from layers import LAYERS, batch, build, every_layer
 from torch.func import functional_call, grad, jvp, vmap
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode

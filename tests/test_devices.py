@@ -50,7 +50,12 @@ def tensor_sampler(x, y):
     return posterior.probabilities(codes)
 
 
+def gibbs(x, y):
+    return ts.sample_regression_posterior(x, y, 3, draws=5, warmup=20, progress=False).log_probs(x)
+
+
 JOBS = {
+    "Gibbs": gibbs,
     "coupled fit": bayesian_fit,
     "linear fit": lambda x, y: bayesian_fit(x, y, sticks="linear", covariance="full"),
     "tree search": tree_search,

@@ -6,10 +6,13 @@ from ._amortized.few_shot import AmortizedStickBreakingHead
 from ._amortized.posterior import TaskPosterior
 from ._bayes.fitting import ConvergenceWarning, FitReport
 from ._bayes.gaussian import Gaussian
+from ._bayes.gibbs import RegressionPosterior, sample_regression_posterior
 from ._bayes.head import BayesianStickBreakingHead
 from ._bayes.hidden import BayesianLinear, GaussianReLU, hidden_kl
 from ._bayes.predictive import Uncertainty
+from ._ensemble import StickBreakingEnsemble
 from ._head import StickBreakingHead
+from ._order import OrderSensitivity, order_sensitivity
 from ._swap import replace_last_linear
 from ._tensor.bins import SoftBins
 from ._tensor.layer import ConditionalTensorFactorization
@@ -28,7 +31,10 @@ __all__ = [
     "FitReport",
     "Gaussian",
     "GaussianReLU",
+    "OrderSensitivity",
+    "RegressionPosterior",
     "SoftBins",
+    "StickBreakingEnsemble",
     "StickBreakingHead",
     "StickTree",
     "TaskPosterior",
@@ -39,7 +45,9 @@ __all__ = [
     "distributions",
     "functional",
     "hidden_kl",
+    "order_sensitivity",
     "replace_last_linear",
+    "sample_regression_posterior",
     "sample_tensor_posterior",
 ]
 __version__ = "0.1.0"

@@ -1,5 +1,6 @@
 """Argument checks. Each error names the argument and the offending value."""
 
+import functools
 import math
 from collections.abc import Sequence
 from numbers import Integral, Real
@@ -41,6 +42,33 @@ def as_integers(name: str, value: Data, device: torch.device | None = None) -> T
     if tensor.numel() and (tensor.is_floating_point() or tensor.dtype == torch.bool):
         raise TypeError(f"{name} must have an integer dtype, got {tensor.dtype}")
     return tensor.long()
+
+
+def as_operands(**values: Data | float) -> list[Tensor]:
+    """Numbers or arrays, broadcast together, on the device of the first tensor and in at least float32."""
+    device = next((value.device for value in values.values() if isinstance(value, Tensor)), None)
+    arrays = {
+        name: as_tensor(name, value, device) for name, value in values.items() if not isinstance(value, int | float)
+    }
+    floats = [array.dtype for array in arrays.values() if array.is_floating_point()]
+    dtype = functools.reduce(torch.promote_types, floats or [torch.get_default_dtype()], torch.float32)
+    shape = check_broadcast(**{name: array.shape for name, array in arrays.items()})
+    return [
+        (
+            torch.full((), value, dtype=dtype, device=device)
+            if isinstance(value, int | float)
+            else arrays[name].to(dtype)
+        ).expand(shape)
+        for name, value in values.items()
+    ]
+
+
+def check_broadcast(**shapes: Sequence[int]) -> torch.Size:
+    try:
+        return torch.broadcast_shapes(*shapes.values())
+    except RuntimeError:
+        got = " and ".join(str(tuple(shape)) for shape in shapes.values())
+        raise ValueError(f"{' and '.join(shapes)} must broadcast, got {got}") from None
 
 
 def as_labels(name: str, value: Data, num_classes: int, ignore_index: int = -100) -> tuple[Tensor, Tensor]:
@@ -105,6 +133,10 @@ def check_values(name: str, values: Tensor, valid: Tensor, rule: str) -> None:
             raise ValueError(f"{name} must be {rule}, got {values[~valid][0].item()}")
     elif not is_transformed():
         torch._assert_async(valid.all(), f"{name} must be {rule}")
+
+
+def check_positive_values(name: str, values: Tensor) -> None:
+    check_values(name, values, (values > 0) & values.isfinite(), "positive and finite")
 
 
 def check_masses(name: str, values: Tensor) -> None:

@@ -77,8 +77,8 @@ def _kept_constant(table: Table, dtype: torch.dtype, device: torch.device) -> Te
 
 
 def row_blocks(rows: int, size: int) -> list[slice]:
-    """Slices of ``size`` rows that cover ``rows``. No rows make one empty block."""
+    """Slices of ``size`` rows that cover ``rows``. No rows make one empty block, and so does any number in export."""
     size = max(size, 1)
-    if rows <= size:
+    if torch.compiler.is_exporting() or rows <= size:
         return [slice(None)]
     return [slice(start, start + size) for start in range(0, rows, size)]

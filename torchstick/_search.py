@@ -56,8 +56,6 @@ def _walks_paths(sticks: Sticks) -> bool:
 
 
 def _dense_blocks(sticks: Sticks, input: Tensor) -> list[Tensor]:
-    if torch.compiler.is_exporting():  # the number of rows may be symbolic
-        return [input]
     size = max(block_values(input.device) // sticks.tree.num_classes, 16)
     return [input[rows] for rows in row_blocks(input.shape[0], size)]
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._tree.structure import StickTree
+from ..distributions._logit_beta import logit_beta_moments
 from .gaussian import gaussian_kl
 from .weights import GaussianWeights
 
@@ -16,12 +17,8 @@ COUPLED_BIAS_SCALE = 0.25
 
 
 def exchangeable_moments(tree: StickTree, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The mean and variance of each stick's log-odds when class probabilities are uniform on the simplex.
-
-    The share is then Beta(A, B), with A and B classes on the two sides.
-    """
-    left, right = tree.spans.diff(dim=1).to(dtype).unbind(1)
-    return left.digamma() - right.digamma(), left.polygamma(1) + right.polygamma(1)
+    """The mean and variance of each stick's log-odds when class probabilities are uniform on the simplex."""
+    return logit_beta_moments(*tree.spans.diff(dim=1).to(dtype).unbind(1))
 
 
 @dataclass(frozen=True)

@@ -140,13 +140,17 @@ class StickTree:
         return f"StickTree(num_classes={self.num_classes}, {'chain' if self.is_chain else f'depth={self.depth}'})"
 
 
+def check_tree(tree: object) -> StickTree:
+    if not isinstance(tree, StickTree):
+        raise TypeError(f"tree must be a StickTree, got {type(tree).__name__}")
+    return tree
+
+
 def resolve_tree(tree: StickTree | None, num_classes: int, device: torch.device, name: str, value: object) -> StickTree:
     """The ``tree`` argument of a call, on ``device``. The argument ``name`` implied ``num_classes``."""
     if tree is None:
         return chain_tree(num_classes, device)
-    if not isinstance(tree, StickTree):
-        raise TypeError(f"tree must be a StickTree or None, got {type(tree).__name__}")
-    if tree.num_classes != num_classes:
+    if check_tree(tree).num_classes != num_classes:
         raise ValueError(
             f"tree has {tree.num_classes} classes and {tree.num_sticks} sticks, "
             f"but {name} {value} means {num_classes} classes"

@@ -4,11 +4,12 @@ Like softplus itself, each satisfies B(m, v) = m + B(-m, v). So each is written 
 where it is small and nothing cancels.
 """
 
-import torch
 from torch import Tensor
 
-from .._checks import Data, as_tensor, check_choice, check_masses
-from .._runtime import wide_dtype
+from .._checks import Data, as_operands, as_tensor, check_broadcast, check_choice, check_masses
+from .._likelihood import charge
+from .._tree.scans import branch_sum
+from .._tree.structure import StickTree, resolve_tree
 from . import _mixture, _piecewise, _tangents
 
 _FOR_NEGATIVE_MEAN = {
@@ -47,16 +48,39 @@ def expected_softplus(mean: Data | float, var: Data | float, bound: str = DEFAUL
         >>> [round(expected_softplus(0.0, 25.0, bound).item(), 2) for bound in BOUNDS]
         [2.51, 3.82, 3.82, 2.12, 2.12]
     """
-    check_choice("bound", bound, BOUNDS)
-    like = next((value for value in (mean, var) if isinstance(value, Tensor)), None)
-    m, v = _as_operand("mean", mean, like), _as_operand("var", var, like)
-    check_masses("var", v)
-    try:
-        m, v = torch.broadcast_tensors(m, v)
-    except RuntimeError:
-        raise ValueError(f"mean and var must broadcast, got {tuple(m.shape)} and {tuple(v.shape)}") from None
-    dtype = wide_dtype(torch.promote_types(m.dtype, v.dtype))
-    return turn_costs(m.to(dtype), v.to(dtype), bound)[1]
+    return turn_costs(*_read_moments(mean, var, bound), bound)[1]
+
+
+def expected_log_likelihood(
+    mean: Data, var: Data, counts: Data, bound: str = DEFAULT_BOUND, *, tree: StickTree | None = None
+) -> Tensor:
+    """A lower bound on E Σ_k counts_k log p_k(ν) for Gaussian log-odds: the data term of any latent Gaussian model.
+
+    It is Σ_i s_i m_i - n_i E softplus(ν_i), where n_i of the counts reach stick i and s_i of those go left. Only
+    the marginals enter, so the sticks may be correlated. The multinomial coefficient is left out.
+
+    Args:
+        mean: ``(*, K-1)``, the means of the log-odds.
+        var: ``(*, K-1)``, their variances.
+        counts: ``(*, K)``, non-negative. The batch shapes of the three broadcast.
+        bound: One of the names of :func:`expected_softplus`.
+        tree: The tree of sticks, by default the chain ``0..K-1``.
+
+    Example:
+        >>> expected_log_likelihood(torch.zeros(2), torch.zeros(2), [2, 1, 0], "bohning").exp()
+        tensor(0.0625)
+    """
+    m, v = _read_moments(mean, var, bound)
+    mass = as_tensor("counts", counts, m.device).to(m.dtype)
+    if m.ndim == 0 or mass.shape[-1:] != (m.shape[-1] + 1,):
+        raise ValueError(
+            f"mean and counts must have shapes (*, K-1) and (*, K), got {tuple(m.shape)} and {tuple(mass.shape)}"
+        )
+    check_broadcast(mean=m.shape[:-1], counts=mass.shape[:-1])
+    check_masses("counts", mass)
+    left, right = branch_sum(resolve_tree(tree, mass.shape[-1], m.device, "counts", tuple(mass.shape)), mass)
+    to_left, to_right = turn_costs(m, v, bound)
+    return -(charge(left, to_left) + charge(right, to_right))
 
 
 def turn_costs(mean: Tensor, var: Tensor, bound: str) -> tuple[Tensor, Tensor]:
@@ -66,8 +90,8 @@ def turn_costs(mean: Tensor, var: Tensor, bound: str) -> tuple[Tensor, Tensor]:
     return shared - mean.masked_fill(positive, 0), shared + mean.where(positive, 0)
 
 
-def _as_operand(name: str, value: Data | float, like: Tensor | None) -> Tensor:
-    device = None if like is None else like.device
-    if isinstance(value, int | float):
-        return torch.tensor(float(value), dtype=None if like is None else wide_dtype(like.dtype), device=device)
-    return as_tensor(name, value, device)
+def _read_moments(mean: Data | float, var: Data | float, bound: str) -> tuple[Tensor, Tensor]:
+    check_choice("bound", bound, BOUNDS)
+    m, v = as_operands(mean=mean, var=var)
+    check_masses("var", v)
+    return m, v

@@ -1,5 +1,20 @@
-"""Torch distributions built from sticks."""
+"""Distributions of classes, counts, shares and log-odds on any tree. They follow ``torch.distributions``."""
 
 from ._categorical import StickBreakingCategorical
+from ._logit_beta import LogitBeta, exchangeable_prior
+from ._multinomial import StickBreakingMultinomial
+from ._polya_gamma import PolyaGamma
+from ._simplex import GeneralizedDirichlet, StickBreakingDirichlet, StickBreakingNormal
+from ._transform import StickBreakingTransform
 
-__all__ = ["StickBreakingCategorical"]
+__all__ = [
+    "GeneralizedDirichlet",
+    "LogitBeta",
+    "PolyaGamma",
+    "StickBreakingCategorical",
+    "StickBreakingDirichlet",
+    "StickBreakingMultinomial",
+    "StickBreakingNormal",
+    "StickBreakingTransform",
+    "exchangeable_prior",
+]

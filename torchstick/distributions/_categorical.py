@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Categorical
 
-from .._checks import as_floats
+from .._checks import as_floats, as_tensor, check_values
 from .._tree.structure import StickTree
 from ..functional import log_stick_breaking
 
@@ -16,6 +16,9 @@ class StickBreakingCategorical(Categorical):
 
     It is a ``Categorical`` in every respect, KL divergences included. So its attribute ``logits``
     holds the K log-probabilities; the log-odds it was built from are ``stick_logits``.
+
+    For ordered classes it also has cumulative probabilities, quantiles and the expected rank. A chain ranks
+    the classes in the order in which it breaks them off, and any other tree by their numbers.
 
     Args:
         logits: ``(*, K-1)`` log-odds.
@@ -36,3 +39,37 @@ class StickBreakingCategorical(Categorical):
         new.stick_logits = self.stick_logits.expand(*torch.Size(batch_shape), -1)
         new.tree = self.tree
         return super().expand(batch_shape, new)
+
+    @property
+    def cumulative_probs(self) -> Tensor:
+        """``(*, K)``, the probability of each rank or a lower one."""
+        return self.probs[..., self._ranked].cumsum(-1).clamp(max=1)
+
+    @property
+    def expected_rank(self) -> Tensor:
+        """``(*)``, between 0 and K-1. It minimises the squared error in ranks."""
+        return (1 - self.cumulative_probs[..., :-1]).sum(-1)
+
+    @property
+    def median(self) -> Tensor:
+        """``(*)``, the class that minimises the absolute error in ranks."""
+        return self.icdf(self.probs.new_full((), 0.5))
+
+    def cdf(self, value: Tensor) -> Tensor:
+        """The probability of the class ``value`` or one of lower rank."""
+        if self._validate_args:
+            self._validate_sample(value)
+        ranks = self._ranked.argsort()
+        return (self.probs * (ranks <= ranks[value.long()][..., None])).sum(-1)
+
+    def icdf(self, value: Tensor) -> Tensor:
+        """The class of lowest rank whose :meth:`cdf` reaches ``value``."""
+        level = as_tensor("value", value).to(self.logits)
+        check_values("value", level, (level >= 0) & (level <= 1), "a probability")
+        return self._ranked[(self.cumulative_probs[..., :-1] < level[..., None]).sum(-1)]
+
+    @property
+    def _ranked(self) -> Tensor:
+        if self.tree is not None and self.tree.is_chain:
+            return self.tree.order.to(self.logits.device)
+        return torch.arange(self.logits.shape[-1], device=self.logits.device)

@@ -1,0 +1,135 @@
+"""Rows of counts as targets, and the Gibbs sampler."""
+
+import math
+
+import oracle
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import both_sticks, random_head, shapes
+from torch.testing import assert_close
+
+import torchstick as ts
+from torchstick.bounds import expected_log_likelihood
+from torchstick.distributions import StickBreakingMultinomial
+
+
+def regression(total, rows=40, sticks="linear"):
+    """Features, counts with an empty first row, and the true log-probabilities."""
+    x = torch.randn(rows, 2)
+    scores = x @ torch.randn(2, 4) / 2
+    log_probs = scores.log_softmax(1) if sticks == "coupled" else ts.functional.log_stick_breaking(scores[:, :3])
+    totals = torch.full((rows,), total).index_fill(0, torch.tensor(0), 0)
+    return x, StickBreakingMultinomial(totals, ts.functional.stick_logits(log_probs)).sample().long(), log_probs
+
+
+@shapes("shuffled chain", "small tree")
+@both_sticks
+def test_the_point_head_takes_totals_in_the_millions(node, sticks):
+    head, x = random_head(node, sticks, dtype=torch.float32), torch.randn(5, 4)
+    counts = torch.randint(3_000_000, (5, head.num_classes)) * torch.arange(5)[:, None]
+    expected = -(counts * oracle.head_log_probs(node, head, x)).sum() / 5
+    assert_close(head(x, counts.numpy()), expected.float())
+
+
+@both_sticks
+def test_counts_equal_repeated_labels_in_a_bayesian_loss(sticks):
+    head, (x, counts, _) = ts.BayesianStickBreakingHead(2, 4, num_data=10**9, sticks=sticks), regression(5)
+    rows, labels = counts.nonzero().repeat_interleave(counts[counts > 0], 0).T
+    assert_close(head(x, counts, reduction="sum"), head(x[rows], labels, reduction="sum"))
+
+
+@both_sticks
+@pytest.mark.parametrize("covariance", ["diagonal", "shared", "full"])
+def test_a_fit_to_millions_recovers_the_shares(sticks, covariance):
+    x, counts, log_probs = regression(5_000_000, sticks=sticks)
+    head = ts.BayesianStickBreakingHead(2, 4, tree=ts.StickTree.chain(4), sticks=sticks, covariance=covariance)
+    assert head.fit(x, counts, progress=False).converged
+    assert_close(head(x), log_probs, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("bad", [-1, math.nan, math.inf])
+def test_bad_counts_are_refused_everywhere(bad):
+    x, counts, bayes = (
+        torch.randn(2, 2),
+        torch.tensor([[1, bad, 0], [0, 0, 1]]),
+        ts.BayesianStickBreakingHead(2, 3, num_data=2),
+    )
+    for call in (
+        ts.StickBreakingHead(2, 3),
+        ts.StickBreakingEnsemble(2, 3),
+        bayes,
+        bayes.fit,
+        lambda x, counts: ts.sample_regression_posterior(x, counts, 3),
+        lambda x, counts: expected_log_likelihood(x, 1.0, counts),
+    ):
+        with pytest.raises(ValueError, match="finite and non-negative"):
+            call(x, counts)
+
+
+@shapes("shuffled chain", "small tree")
+def test_the_expected_log_likelihood_against_sampling(node):
+    tree = ts.StickTree.from_nested(node)
+    mean, var = torch.randn(tree.num_sticks), 3 * torch.rand(tree.num_sticks)
+    counts = torch.randint(9, (3, tree.num_classes)) * torch.arange(3)[:, None]
+    draws = oracle.log_probs(node, mean + var.sqrt() * torch.randn(100_000, tree.num_sticks)) @ counts.T.double()
+    value = expected_log_likelihood(mean, var, counts, "quadrature", tree=tree)
+    assert ((value - draws.mean(0)).abs() <= 4 * draws.std(0) / math.sqrt(len(draws))).all()
+    assert (expected_log_likelihood(mean, var, counts, tree=tree) <= value).all()
+
+
+@pytest.mark.parametrize("total", [1, 30])
+def test_gibbs_matches_a_posterior_on_a_grid(total):
+    """The sticks are independent, so the second of a chain has a posterior over its weight and bias alone."""
+    x, counts, _ = regression(total, rows=15)
+    x, counts = x[:, :1].double(), counts[:, :3]
+    weight, bias = torch.cartesian_prod(*[torch.linspace(-7, 7, 281, dtype=torch.float64)] * 2).T
+    logits = weight[:, None] * x.T + bias[:, None]
+    log_posterior = (counts[:, 1] * F.logsigmoid(logits) + counts[:, 2] * F.logsigmoid(-logits)).sum(1)
+    mass = (log_posterior - weight.square() / 8 - bias.square() / (2 * math.pi**2 / 3)).softmax(0)
+    posterior = ts.sample_regression_posterior(
+        x, counts, 3, prior_scale=2, chains=64, draws=150, warmup=50, progress=False
+    )
+    pairs = [(posterior.weight[..., 1, 0], weight), (posterior.bias[..., 1], bias)]
+    for draws, grid in [*pairs, *((draws.square(), grid.square()) for draws, grid in pairs)]:
+        by_chain = draws.mean(1)
+        assert abs(by_chain.mean() - mass @ grid) < 4 * by_chain.std() / 8
+
+
+def test_gibbs_agrees_with_the_bayesian_head_on_millions():
+    x, counts, log_probs = regression(2_000_000)
+    posterior = ts.sample_regression_posterior(x.numpy(), counts.numpy(), 4, draws=500, warmup=100, progress=False)
+    head = ts.BayesianStickBreakingHead(2, 4, tree=posterior.tree, sticks="linear", covariance="full", prior_scale=1)
+    head.fit(x, counts, progress=False)
+    logits, (mean, var) = posterior.stick_logits(x).flatten(0, 1), head.stick_moments(x)
+    assert ((logits.mean(0) - mean).abs() < 0.5 * var.sqrt()).all()
+    assert_close(logits.var(0).float(), var, atol=0, rtol=0.25)
+    assert_close(posterior.log_probs(x).float(), log_probs, atol=2e-3, rtol=0)
+
+
+def test_arviz_reads_the_draws():
+    arviz = pytest.importorskip("arviz")
+    x, counts, _ = regression(3)
+    draws = ts.sample_regression_posterior(x, counts, 4, draws=200, warmup=20, progress=False).to_dict()
+    assert arviz.rhat(draws)["weight"].max() < 1.05
+    assert arviz.ess(draws)["bias"].min() > 200
+
+
+def test_gibbs_is_seeded_and_skips_ignored_rows():
+    x, y = torch.randn(6, 2), torch.tensor([0, 1, 2, -100, 1, 0])
+
+    def run(x, **options):
+        generator = torch.Generator().manual_seed(0)
+        return ts.sample_regression_posterior(x, y, 3, False, generator=generator, progress=False, warmup=0, **options)
+
+    assert_close(run(x, draws=3).weight, run(x.where(y[:, None] >= 0, math.nan), draws=3).weight, atol=0, rtol=0)
+    with pytest.raises(ValueError, match="over its limit"):
+        run(x, draws=10**8)
+
+
+def test_the_chain_is_corn():
+    """CORN's outputs are the log-odds of going on, and it averages over the sticks that the labels reach."""
+    coral = pytest.importorskip("coral_pytorch.losses")
+    logits, y = torch.randn(20, 4), torch.arange(20) % 5
+    loss = ts.functional.stick_cross_entropy(logits, y, reduction="sum")
+    assert_close(loss / (y + 1).clamp(max=4).sum(), coral.corn_loss(-logits, y, 5))

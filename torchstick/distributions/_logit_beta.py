@@ -1,0 +1,124 @@
+"""The log-odds of a Beta variable, and the prior that it gives a tree's sticks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Beta, Distribution, Normal, constraints, kl_divergence, register_kl
+
+from .._checks import Data, as_operands, check_positive_values
+from .._likelihood import softplus
+from .._tree.scans import branch_sum
+from .._tree.structure import StickTree, check_tree
+
+
+class LogitBeta(Distribution):
+    """ν with σ(ν) ~ Beta(a, b). Its density is σ(ν)^a σ(-ν)^b / B(a, b).
+
+    It is drawn in log space, so a tiny concentration gives a large ν, and not a share of exactly 0 or 1.
+
+    Args:
+        concentration1: a, the pseudo-count on the left.
+        concentration0: b, the one on the right.
+
+    Example:
+        >>> LogitBeta(1.0, 1.0).variance  # the logistic distribution
+        tensor(3.2899)
+    """
+
+    arg_constraints = {"concentration1": constraints.positive, "concentration0": constraints.positive}
+    support = constraints.real
+    has_rsample = True
+
+    def __init__(
+        self, concentration1: Data | float, concentration0: Data | float, validate_args: bool | None = None
+    ) -> None:
+        self.concentration1, self.concentration0 = as_operands(
+            concentration1=concentration1, concentration0=concentration0
+        )
+        super().__init__(self.concentration1.shape, validate_args=validate_args)
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> LogitBeta:
+        return LogitBeta(
+            self.concentration1.expand(batch_shape), self.concentration0.expand(batch_shape), self._validate_args
+        )
+
+    @property
+    def mean(self) -> Tensor:
+        return logit_beta_moments(self.concentration1, self.concentration0)[0]
+
+    @property
+    def variance(self) -> Tensor:
+        return logit_beta_moments(self.concentration1, self.concentration0)[1]
+
+    @property
+    def mode(self) -> Tensor:
+        return self.concentration1.log() - self.concentration0.log()
+
+    def matched_normal(self) -> Normal:
+        """The Gaussian with this mean and variance."""
+        return Normal(self.mean, self.stddev, validate_args=self._validate_args)
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        shape = self._extended_shape(sample_shape)
+        return _log_gamma(self.concentration1.expand(shape)) - _log_gamma(self.concentration0.expand(shape))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        if self._validate_args:
+            self._validate_sample(value)
+        return self._log_density(-softplus(-value.double()), -softplus(value.double()))
+
+    def entropy(self) -> Tensor:
+        return -self._log_density(*self._expected_log_shares())
+
+    def _expected_log_shares(self) -> tuple[Tensor, Tensor]:
+        a, b = self.concentration1.double(), self.concentration0.double()
+        return a.digamma() - (a + b).digamma(), b.digamma() - (a + b).digamma()
+
+    def _log_density(self, log_left: Tensor, log_right: Tensor) -> Tensor:
+        """In float64, since the terms grow with the concentrations and their sum does not."""
+        a, b = self.concentration1.double(), self.concentration0.double()
+        return (a * log_left + b * log_right + (a + b).lgamma() - a.lgamma() - b.lgamma()).to(self.concentration1.dtype)
+
+
+def exchangeable_prior(tree: StickTree, concentration: Tensor | float = 1.0) -> LogitBeta:
+    """The law of the K-1 log-odds under which the class probabilities are Dirichlet(α, ..., α), whatever the tree.
+
+    Stick i is logit-Beta(α · classes on its left, α · classes on its right). ``matched_normal()`` gives the
+    Gaussian match, which is only nearly exchangeable.
+
+    Args:
+        tree: The tree of sticks.
+        concentration: α; or ``(*, K)``, one for each class, which gives any Dirichlet.
+
+    Example:
+        >>> exchangeable_prior(StickTree.chain(4)).concentration0
+        tensor([3., 2., 1.])
+    """
+    check_tree(tree)
+    alpha, _ = as_operands(
+        concentration=concentration, classes=torch.ones_like(tree.order, device=_device(concentration, tree))
+    )
+    check_positive_values("concentration", alpha)
+    return LogitBeta(*branch_sum(tree.to(alpha.device), alpha), validate_args=False)
+
+
+def logit_beta_moments(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    return left.digamma() - right.digamma(), left.polygamma(1) + right.polygamma(1)
+
+
+@register_kl(LogitBeta, LogitBeta)
+def _kl(p: LogitBeta, q: LogitBeta) -> Tensor:
+    betas = (Beta(each.concentration1.double(), each.concentration0.double(), False) for each in (p, q))
+    return kl_divergence(*betas).to(p.concentration1.dtype)
+
+
+def _device(value: object, tree: StickTree) -> torch.device:
+    return value.device if isinstance(value, Tensor) else tree.device
+
+
+def _log_gamma(shape: Tensor) -> Tensor:
+    """Gamma(a) is Gamma(a + 1) times U^(1/a)."""
+    return torch._standard_gamma(shape + 1).log() - torch.empty_like(shape).exponential_() / shape

@@ -41,6 +41,8 @@ bench: $(READY)
 	$(BIN)/python examples/benchmarks/noisy_labels.py --data $(DATA)
 	$(BIN)/python examples/benchmarks/tensor_simulation.py
 	$(BIN)/python examples/benchmarks/tensor_real.py --data $(DATA)
+	$(BIN)/python examples/benchmarks/gibbs.py $(PEERS)
+	$(BIN)/python examples/benchmarks/counts.py --data $(DATA) $(PEERS)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -41,11 +41,15 @@ def test_counts_equal_repeated_labels_in_a_bayesian_loss(sticks):
 
 @both_sticks
 @pytest.mark.parametrize("covariance", ["diagonal", "shared", "full"])
-def test_a_fit_to_millions_recovers_the_shares(sticks, covariance):
+@pytest.mark.parametrize(("bound", "error"), [("saul_jordan", 2e-3), ("piecewise", 1e-2)])
+def test_a_fit_to_millions_recovers_the_shares(sticks, covariance, bound, error):
+    """The spline is not exact at zero variance, which costs it the 1% that docs/counts.md states."""
     x, counts, log_probs = regression(5_000_000, sticks=sticks)
-    head = ts.BayesianStickBreakingHead(2, 4, tree=ts.StickTree.chain(4), sticks=sticks, covariance=covariance)
+    head = ts.BayesianStickBreakingHead(
+        2, 4, tree=ts.StickTree.chain(4), sticks=sticks, covariance=covariance, bound=bound
+    )
     assert head.fit(x, counts, progress=False).converged
-    assert_close(head(x), log_probs, atol=2e-3, rtol=0)
+    assert_close(head(x), log_probs, atol=error, rtol=0)
 
 
 @pytest.mark.parametrize("bad", [-1, math.nan, math.inf])
@@ -99,7 +103,9 @@ def test_gibbs_matches_a_posterior_on_a_grid(total):
 def test_gibbs_agrees_with_the_bayesian_head_on_millions():
     x, counts, log_probs = regression(2_000_000)
     posterior = ts.sample_regression_posterior(x.numpy(), counts.numpy(), 4, draws=500, warmup=100, progress=False)
-    head = ts.BayesianStickBreakingHead(2, 4, tree=posterior.tree, sticks="linear", covariance="full", prior_scale=1)
+    head = ts.BayesianStickBreakingHead(
+        2, 4, tree=posterior.tree, sticks="linear", covariance="full", prior_scale=1, bound="quadrature"
+    )
     head.fit(x, counts, progress=False)
     logits, (mean, var) = posterior.stick_logits(x).flatten(0, 1), head.stick_moments(x)
     assert ((logits.mean(0) - mean).abs() < 0.5 * var.sqrt()).all()

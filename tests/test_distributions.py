@@ -66,7 +66,7 @@ def test_the_multinomial_is_scipys_for_any_totals(node):
     counts = p.sample()
     assert counts.sum(1).tolist() == totals.tolist()
     expected = [
-        stats.multinomial(int(n), row).logpmf(x)
+        stats.multinomial(int(n), row).logpmf(x).item()
         for n, row, x in zip(totals, probs.numpy(), counts.long().numpy(), strict=True)
     ]
     assert p.log_prob(counts).tolist() == pytest.approx(expected, rel=1e-5, abs=1e-6)

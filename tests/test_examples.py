@@ -42,6 +42,10 @@ def data(tmp_path_factory):
     bases = rng.choice(list("ACGT"), (230, 6))
     write("splice_acgt.csv", *bases.T, np.where(bases[:, 2] == "G", "EI", "N"))
     write("spect.csv", *rng.integers(2, size=(5, 60)), np.repeat(["train", "test"], 30))
+    write("mite.csv", *rng.normal(size=(2, 20)), *rng.choice(["a", "b"], (3, 20)), *rng.poisson(3, (4, 20)))
+    write("wine_quality.csv", *rng.normal(size=(3, 100)), rng.integers(3, 7, 100), np.resize(["red", "white"], 100))
+    names = np.resize(["_other", "Ann", "Eve"], 60)
+    write("babynames_top500.csv.gz", np.arange(60) // 3 + 1880, ["F"] * 60, names, rng.integers(1, 999, 60))
     return folder
 
 
@@ -71,7 +75,11 @@ def run(script, arguments, monkeypatch, capsys):
         ("benchmarks/speed.py", "sparse gradients"),
         ("benchmarks/gpu.py", "linear tree"),
         ("benchmarks/scaling.py --plot {plot}", " MB |"),
-        ("benchmarks/accuracy.py --data {data} --only Letter", "from features"),
+        ("benchmarks/accuracy.py --data {data} --only Letter", "ensemble"),
+        ("benchmarks/gibbs.py --no-peers", "quadrature"),
+        ("benchmarks/counts.py --data {data} --no-peers", "default head"),
+        ("baby_names.py --data {data} --plot {plot}", "Gaussian process"),
+        ("order.py --plot {plot}", "100"),
         ("benchmarks/austen.py --data {data}", "predict agrees"),
         ("benchmarks/bound_gaps.py --plot {plot}", "Bouchard"),
         ("benchmarks/bayes_speed.py --no-peers", "linear sticks"),

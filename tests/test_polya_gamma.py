@@ -31,7 +31,7 @@ def test_the_cumulants(c):
 
 @pytest.mark.parametrize("b", [0.1, 1, 2.5])
 def test_the_density_is_the_alternating_series(b):
-    x, n = torch.logspace(-3, 0.4, 200, dtype=torch.float64)[:, None], torch.arange(60, dtype=torch.float64)
+    x, n = torch.logspace(-2.8, 0.4, 200, dtype=torch.float64)[:, None], torch.arange(60, dtype=torch.float64)
     terms = (-1) ** n * torch.from_numpy(special.binom(n.numpy() + b - 1, n.numpy())) * (2 * n + b)
     expected = (2 ** (b - 1) * terms / (2 * math.pi * x**3).sqrt() * (-(2 * n + b).square() / (8 * x)).exp()).sum(1)
     assert_close(

@@ -61,6 +61,7 @@ HEADS = {
     "linear chain": lambda size, _: ts.StickBreakingHead(*size, sticks="linear"),
     "linear balanced tree": lambda size, _: ts.StickBreakingHead(*size, tree=ts.StickTree.balanced(size[1])),
     "linear tree from features": lambda size, learn_tree: ts.StickBreakingHead(*size, tree=learn_tree()),
+    "ensemble of 4 linear chains": lambda size, _: ts.StickBreakingEnsemble(*size),
 }
 
 
@@ -68,6 +69,7 @@ def main() -> None:
     parser = command_line(__doc__, data=True)
     parser.add_argument("--fashion", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
     parser.add_argument("--only", choices=["Letter", "CLINC150", "Fashion-MNIST"])
+    parser.add_argument("--heads", nargs="+", choices=HEADS, default=list(HEADS))
     args = parser.parse_args()
     tasks = {
         "Letter": lambda: Task(*data.letter(args.data), mlp, 256, 30, 128, 0.01),
@@ -79,7 +81,7 @@ def main() -> None:
         task, rows = tasks[name](), []
         if args.quick:
             task.epochs = 0.1
-        for kind in HEADS:
+        for kind in args.heads:
             scores = torch.tensor([run(task, kind, seed) for seed in range(3)])
             (accuracy, nll), (accuracy_sd, nll_sd) = scores.mean(0), scores.std(0)
             rows.append([kind, f"{accuracy:.2f} ± {accuracy_sd:.2f}", f"{nll:.4f} ± {nll_sd:.4f}"])

@@ -115,6 +115,27 @@ def spect(folder: Path) -> tuple[Split, Split]:
     return data.rows(is_train), data.rows(~is_train)
 
 
+def mite(folder: Path) -> Split:
+    """Two measurements and three factors as indicators, and the counts of each species."""
+    table = np.loadtxt(folder / "mite.csv", dtype=str, delimiter=",", skiprows=1)
+    factors = [F.one_hot(torch.from_numpy(np.unique(column, return_inverse=True)[1])) for column in table[:, 2:5].T]
+    x = torch.cat([torch.from_numpy(table[:, :2].astype(np.float32)), *factors], 1)
+    return Split(x, torch.from_numpy(table[:, 5:].astype(np.float32)))
+
+
+def wine(folder: Path) -> Split:
+    """The measurements and the colour, and the quality counted from the lowest."""
+    table = np.loadtxt(folder / "wine_quality.csv", dtype=str, delimiter=",", skiprows=1)
+    x, quality = np.column_stack([table[:, :-2].astype(float), table[:, -1] == "red"]), table[:, -2].astype(int)
+    return Split(torch.from_numpy(x).float(), torch.from_numpy(quality - quality.min()))
+
+
+def folds(rows: int, count: int, seed: int = 0) -> list[tuple[Tensor, Tensor]]:
+    """The training and test rows of a cross-validation."""
+    fold = torch.randperm(rows, generator=torch.Generator().manual_seed(seed)) % count
+    return [((fold != each).nonzero()[:, 0], (fold == each).nonzero()[:, 0]) for each in range(count)]
+
+
 def _coded(table: np.ndarray) -> Split:
     codes = torch.from_numpy(np.stack([np.unique(column, return_inverse=True)[1] for column in table.T], 1))
     return Split(codes[:, :-1], codes[:, -1])

@@ -29,6 +29,8 @@ from .summary import count_rows
 
 Features = Tensor | Gaussian
 Source = Data | Iterable[Any]
+# Past this many counts a row, the rounding of the ELBO would hide the last steps of a fit.
+MOST_TRIALS_IN_FLOAT32 = 100
 
 
 class BayesianStickBreakingHead(BayesianState):
@@ -181,7 +183,7 @@ class BayesianStickBreakingHead(BayesianState):
                 A large one is read once a pass, and must give the same rows each time, in any order.
             labels: ``(*)`` labels, of which -100 is skipped; or ``(*, K)`` probabilities or counts.
             max_passes: Warn and stop after this many, for the offsets and for the posterior each.
-            tol: Stop when no stick expects to gain this share of its ELBO.
+            tol: Stop when no stick expects to gain this share of its ELBO; for counts, divided by their mean total.
             progress: Whether to show a progress bar.
             distributed: If ``torch.distributed`` is initialised, sum over the rows of all ranks, which must
                 all make this call. Pass False to use this rank's rows alone.
@@ -193,8 +195,8 @@ class BayesianStickBreakingHead(BayesianState):
             sets_prior=self._given_scale is None,
         )
         with outside_autograd(self.mean):
-            data, rows = self._read(features, labels, distributed, at_least=1)
-            model, report = fitting.fit(self._model(), data, rows, plan)
+            model, data, rows, trials = self._read(features, labels, distributed, at_least=1)
+            model, report = fitting.fit(model, data, rows, replace(plan, tol=plan.tol / trials))
             self._adopt(model)
             self._set_calibration(None)
         self._counted_rows, self._builds_tree = rows, False
@@ -223,8 +225,8 @@ class BayesianStickBreakingHead(BayesianState):
                 stacklevel=2,
             )
         with outside_autograd(self.mean):
-            data, rows = self._read(features, labels, distributed, at_least=0)
-            model, report = fitting.update(self._model(), data, plan)
+            model, data, rows, trials = self._read(features, labels, distributed, at_least=0)
+            model, report = fitting.update(model, data, replace(plan, tol=plan.tol / trials))
             self._adopt(model)
         self._counted_rows += rows
         return report
@@ -238,8 +240,8 @@ class BayesianStickBreakingHead(BayesianState):
         layer, or the mean weights of linear sticks. The arguments are those of :meth:`fit`.
         """
         with outside_autograd(self.mean):
-            data, rows = self._read(features, labels, distributed, at_least=1)
-            self._set_calibration(fit_calibration(self._model(), data, rows))
+            model, data, rows, _ = self._read(features, labels, distributed, at_least=1)
+            self._set_calibration(fit_calibration(model, data, rows))
         return self
 
     def _bind(self, x: Features) -> tuple[BayesianSticks, Tensor, Tensor | None, tuple[int, ...]]:
@@ -271,10 +273,18 @@ class BayesianStickBreakingHead(BayesianState):
 
     def _read(
         self, features: Source, labels: Data | None, distributed: bool, at_least: int
-    ) -> tuple[Stream[Rows], int]:
+    ) -> tuple[BayesianSticks, Stream[Rows], int, float]:
+        """The model and the rows in the precision of a fit, the number of rows, and the labels that one is worth."""
         like = widen(self.mean[:0, : self.in_features])
         data = read_rows(features, labels, like, self.tree, distributed)
-        rows = count_rows(data, like)
+        rows, trials = count_rows(data, like)
         if rows < at_least:
             raise ValueError("features must have at least one row whose label is not -100, got none")
-        return data, rows
+        if trials <= MOST_TRIALS_IN_FLOAT32:
+            return self._model(), data, rows, trials
+        return (
+            self._model(torch.float64),
+            read_rows(features, labels, like.double(), self.tree, distributed),
+            rows,
+            trials,
+        )

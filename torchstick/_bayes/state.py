@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .._checks import check_choice, check_positive, check_size
 from .._output_layer import OutputLayer
-from .._runtime import widen
+from .._runtime import wide_dtype
 from .._tree.structure import StickTree
 from ..bounds import BOUNDS, DEFAULT_BOUND
 from .calibration import UNCALIBRATED
@@ -117,16 +117,20 @@ class BayesianState(OutputLayer):
             if prefix + "log_scale" in state_dict and (prefix + name in state_dict) == (getattr(self, name) is None):
                 raise ValueError(f"the saved head was not built with {option}={getattr(self, option)!r}")
 
-    def _model(self) -> BayesianSticks:
+    def _model(self, dtype: torch.dtype | None = None) -> BayesianSticks:
+        dtype = dtype or wide_dtype(self.mean.dtype)
         axes = self.basis if self._is_fitted else None
         if self.shear is not None:
             axes = self.shear.triu(1) + torch.eye(self.shear.shape[-1], device=self.shear.device).to(self.shear)
         axes, centre, score_weight, score_bias = (
-            None if tensor is None else widen(tensor)
+            None if tensor is None else tensor.to(dtype)
             for tensor in (axes, self.centre, self.score_weight, self.score_bias)
         )
-        weights, tree = GaussianWeights(widen(self.mean), widen(self.log_scale), axes), self.tree.to(self.mean.device)
-        scale = widen(self.prior_log_scale)
+        weights, tree = (
+            GaussianWeights(self.mean.to(dtype), self.log_scale.to(dtype), axes),
+            self.tree.to(self.mean.device),
+        )
+        scale = self.prior_log_scale.to(dtype)
         return BayesianSticks(tree, weights, scale, centre, score_weight, score_bias, self._is_fitted)
 
     def _adopt(self, model: BayesianSticks) -> None:

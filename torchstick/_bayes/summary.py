@@ -28,11 +28,17 @@ class Summary:
         return features if self.axes is None else features @ self.axes
 
 
-def count_rows(data: Stream[Rows], like: Tensor) -> int:
-    """A pass that checks every row."""
-    rows = like.new_zeros((), dtype=torch.long)
-    data.accumulate(lambda block: rows.add_(len(block[0])), rows)
-    return int(rows)
+def count_rows(data: Stream[Rows], like: Tensor) -> tuple[int, float]:
+    """A pass that checks every row. Returns their number, and how many labels a row is worth, which is at least 1."""
+    rows, trials = totals = like.new_zeros(2, dtype=torch.float64)
+
+    def add(block: Rows) -> None:
+        features, targets = block
+        rows.add_(len(features))
+        trials.add_(len(features) if targets.is_labels else targets.values.sum(dtype=trials.dtype))
+
+    data.accumulate(add, totals)
+    return int(rows), max(float(trials) / max(int(rows), 1), 1)
 
 
 def summarise(

@@ -52,7 +52,7 @@ def expected_softplus(mean: Data | float, var: Data | float, bound: str = DEFAUL
 
 
 def expected_log_likelihood(
-    mean: Data, var: Data, counts: Data, bound: str = DEFAULT_BOUND, *, tree: StickTree | None = None
+    mean: Data, var: Data | float, counts: Data, bound: str = DEFAULT_BOUND, *, tree: StickTree | None = None
 ) -> Tensor:
     """A lower bound on E Σ_k counts_k log p_k(ν) for Gaussian log-odds: the data term of any latent Gaussian model.
 
@@ -67,7 +67,7 @@ def expected_log_likelihood(
         tree: The tree of sticks, by default the chain ``0..K-1``.
 
     Example:
-        >>> expected_log_likelihood(torch.zeros(2), torch.zeros(2), [2, 1, 0], "bohning").exp()
+        >>> expected_log_likelihood([0, 0], 0, [2, 1, 0], "bohning").exp()
         tensor(0.0625)
     """
     m, v = _read_moments(mean, var, bound)

@@ -48,9 +48,9 @@ def main() -> None:
     prior = exchangeable_prior(ts.StickTree.chain(classes))
     for each in (1, 10, 100):
         posterior = GeneralizedDirichlet(prior.concentration1, prior.concentration0).posterior([each] * classes)
-        axes["d"].plot(posterior.sticks.variance.numpy(), "o-", label=f"{each} rows a class")
+        axes["d"].plot(posterior.sticks.variance.numpy(), "o-", label=f"{each * classes} rows")
     axes["d"].set(xlabel="stick", ylabel="posterior variance of the log-odds", yscale="log")
-    axes["d"].legend(frameon=False)
+    axes["d"].legend(frameon=False, ncols=3, loc=(0.03, 0.18))
 
     print("Total variation between the predictions of a chain of ten classes and of its reverse")
     sizes, repeats = [0, 3, 10, 30, 100], 2 if args.quick else 200

@@ -10,8 +10,14 @@ from ._bayes.gibbs import RegressionPosterior, sample_regression_posterior
 from ._bayes.head import BayesianStickBreakingHead
 from ._bayes.hidden import BayesianLinear, GaussianReLU, hidden_kl
 from ._bayes.predictive import Uncertainty
+from ._density.gibbs import LinearTuckerPosterior, sample_linear_tucker_posterior
+from ._density.layer import ConditionalTensorDensity
+from ._density.linear import LinearTuckerDensity
 from ._ensemble import StickBreakingEnsemble
 from ._head import StickBreakingHead
+from ._joint.parafac import Parafac
+from ._joint.queries import Dependence
+from ._joint.simplex_factor import SimplexFactorModel
 from ._order import OrderSensitivity, order_sensitivity
 from ._swap import replace_last_linear
 from ._tensor.bins import SoftBins
@@ -26,13 +32,19 @@ __all__ = [
     "BayesianLinear",
     "BayesianStickBreakingHead",
     "BottleneckStickBreakingHead",
+    "ConditionalTensorDensity",
     "ConditionalTensorFactorization",
     "ConvergenceWarning",
+    "Dependence",
     "FitReport",
     "Gaussian",
     "GaussianReLU",
+    "LinearTuckerDensity",
+    "LinearTuckerPosterior",
     "OrderSensitivity",
+    "Parafac",
     "RegressionPosterior",
+    "SimplexFactorModel",
     "SoftBins",
     "StickBreakingEnsemble",
     "StickBreakingHead",
@@ -47,6 +59,7 @@ __all__ = [
     "hidden_kl",
     "order_sensitivity",
     "replace_last_linear",
+    "sample_linear_tucker_posterior",
     "sample_regression_posterior",
     "sample_tensor_posterior",
 ]

@@ -21,7 +21,7 @@ MOST_DRAWN_CLASSES = 256
 
 
 def tree(tree: StickTree, probs: Data, names: Sequence[str] | None = None, *, ax: Axes | None = None) -> Axes:
-    """A tree with one prediction's ``(K,)`` probabilities: a branch is as wide as its mass, and labelled by its share."""
+    """A tree with one prediction's ``(K,)`` probabilities: each branch is as wide as its mass, and shows its share."""
     tree, ax = check_tree(tree).to("cpu"), ax or plt.gca()
     if not 1 < tree.num_classes <= MOST_DRAWN_CLASSES:
         raise ValueError(f"tree must have 2 to {MOST_DRAWN_CLASSES} classes to be drawn, got {tree.num_classes}")
@@ -35,7 +35,7 @@ def tree(tree: StickTree, probs: Data, names: Sequence[str] | None = None, *, ax
     branches, sticks = children.ravel(), np.arange(tree.num_sticks).repeat(2)
     lines = [[(x[a], height[a]), (x[b], height[a]), (x[b], height[b])] for a, b in zip(sticks, branches, strict=True)]
     ax.add_collection(LineCollection(lines, linewidths=0.5 + 8 * masses.ravel(), colors="C0", joinstyle="round"))
-    for stick, child, mass in zip(sticks, branches, masses.ravel(), strict=True):
+    for stick, child, mass in zip(sticks.tolist(), branches, masses.ravel(), strict=True):
         if mass >= 0.02:
             share = f"{mass / masses[stick].sum():.0%}"
             ax.annotate(share, (x[child], height[stick]), (0, 6), textcoords="offset points", ha="center", size="small")
@@ -84,8 +84,8 @@ def simplex(points: Data, names: Sequence[str] | None = None, *, ax: Axes | None
     """``(N, 3)`` probabilities as points of a triangle, with a class at each corner."""
     corners, ax = np.array([[0, 0], [1, 0], [0.5, math.sqrt(0.75)]]), ax or plt.gca()
     places = _read("points", points, None, 3).numpy() @ corners
-    ax.fill(*corners.T, fill=False, linewidth=0.8)
-    ax.scatter(*places.T, s=4, alpha=0.35, linewidths=0)
+    ax.fill(*corners.T, fill=False, color="0.2", linewidth=0.8)
+    ax.scatter(places[:, 0], places[:, 1], s=4, alpha=0.35, linewidths=0)
     for name, (x, y) in zip(_names(names, 3), corners, strict=True):
         ax.text(x, y + (0.04 if y else -0.06), name, ha="center", va="center")
     ax.set(aspect="equal", xlim=(-0.08, 1.08), ylim=(-0.1, 0.96))

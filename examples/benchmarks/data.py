@@ -139,3 +139,19 @@ def folds(rows: int, count: int, seed: int = 0) -> list[tuple[Tensor, Tensor]]:
 def _coded(table: np.ndarray) -> Split:
     codes = torch.from_numpy(np.stack([np.unique(column, return_inverse=True)[1] for column in table.T], 1))
     return Split(codes[:, :-1], codes[:, -1])
+
+
+def regression(folder: Path, name: str) -> Split:
+    """A file of numbers with the response last."""
+    table = torch.from_numpy(np.loadtxt(folder / name, delimiter=",", skiprows=1)).float()
+    return Split(table[:, :-1], table[:, -1])
+
+
+def contingency(folder: Path, name: str) -> tuple[list[str], Tensor]:
+    """The columns' names, and one row of codes for each case, with -1 for "?". A last column "Freq" repeats rows."""
+    names, *rows = np.loadtxt(folder / name, dtype=str, delimiter=",")
+    table = np.array(rows)
+    if names[-1] == "Freq":
+        names, table = names[:-1], table[:, :-1].repeat(table[:, -1].astype(int), 0)
+    codes = [np.unique(column, return_inverse=True)[1] - ("?" in column) for column in table.T]  # "?" sorts first
+    return list(names), torch.from_numpy(np.stack(codes, 1))

@@ -73,8 +73,7 @@ class SoftBins(nn.Module):
         x = self._read(x)
         known = ~x.isnan()
         z = ((x.where(known, 0) - self.centre) / self.scale).clamp(-1e6, 1e6).to(wide_dtype(self.edges.dtype))
-        above = ((z[..., None] - widen(self.edges).sort(1).values) / widen(self.log_width).exp()[:, None]).sigmoid()
-        return (F.pad(above, (1, 0), value=1) - F.pad(above, (0, 1))).clamp(min=0) * known[..., None]
+        return soft_levels(z, widen(self.edges), widen(self.log_width)) * known[..., None]
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, bins={self.bins}"
@@ -84,3 +83,9 @@ class SoftBins(nn.Module):
         if x.shape[-1:] != (self.in_features,):
             raise ValueError(f"x must have shape (*, {self.in_features}), got {tuple(x.shape)}")
         return widen(x)
+
+
+def soft_levels(z: Tensor, edges: Tensor, log_width: Tensor) -> Tensor:
+    """``(*, bins)`` probabilities from ``(*)`` values and widths, and ``(*, bins - 1)`` edges in any order."""
+    above = ((z[..., None] - edges.sort(-1).values) / log_width.exp()[..., None]).sigmoid()
+    return (F.pad(above, (1, 0), value=1) - F.pad(above, (0, 1))).clamp(min=0)

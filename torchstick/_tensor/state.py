@@ -56,9 +56,11 @@ class TensorState(OutputLayer):
         self.max_features = min(check_size("max_features", max_features), self.in_features)
         slots, by_level = (self.num_tensors, self.max_features), (self.in_features, self.max_level)
         cells = self.rank**self.max_features
-        _check_size("the core", "num_tensors, rank^max_features, num_classes", num_tensors, cells, self.num_classes)
-        _check_size("the selection", "num_tensors, max_features, predictors", *slots, self.in_features)
-        _check_size("the level tables", "predictors, most levels, num_classes", *by_level, self.num_classes)
+        check_table_size(
+            "the core", "num_tensors, rank^max_features, num_classes", num_tensors, cells, self.num_classes
+        )
+        check_table_size("the selection", "num_tensors, max_features, predictors", *slots, self.in_features)
+        check_table_size("the level tables", "predictors, most levels, num_classes", *by_level, self.num_classes)
 
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
@@ -131,12 +133,9 @@ class TensorState(OutputLayer):
 
     def _adopt(self, fitted: Fitted, rows: int) -> None:
         """In place, so that optimizers and DDP keep hold of the parameters."""
-        choices = self.in_features + 1
-        selection = torch.zeros_like(self.selection, dtype=fitted.cores.dtype)
-        selection.scatter_(2, fitted.slots[..., None] % choices, CERTAIN + math.log(choices))
         cores = stick_logits(fitted.cores.log_softmax(2), tree=self.tree)
         values = {
-            "selection": (selection - self._starting_selection()) / SELECTION_RATE,
+            "selection": self._selection_of(fitted.slots),
             "grouping": fitted.grouping.log().clamp(min=-CERTAIN) - self._starting_grouping(),
             "core": cores - uniform_logits(self.tree, cores.dtype),
             "level_logits": safe_log(fitted.frequencies).clamp(min=-CERTAIN),
@@ -152,18 +151,30 @@ class TensorState(OutputLayer):
                     own.copy_(value)
         self._counted_rows = rows
 
+    def _selection_of(self, slots: Tensor) -> Tensor:
+        """The parameter with which each slot holds this predictor for certain."""
+        start, choices = self._starting_selection(), self.in_features + 1
+        logits = start.new_zeros(self.selection.shape).scatter_(
+            2, slots[..., None] % choices, CERTAIN + math.log(choices)
+        )
+        return (logits - start) / SELECTION_RATE
+
     def _starting_selection(self) -> Tensor:
         """Nearly empty: a twentieth of a predictor in all the slots together."""
         log_odds = -math.log(20 * self.in_features * self.num_tensors * self.max_features)
         return F.pad(widen(self.core.new_zeros(self.in_features)) + log_odds, (0, 1))
 
     def _starting_grouping(self) -> Tensor:
-        """A latent class for each level, or for each run of neighbours if they outnumber the rank."""
-        classes = torch.arange(self.max_level, device=self.core.device) * self.rank // self.max_level
-        return LEANING * (classes[:, None] == torch.arange(self.rank, device=classes.device))
+        return starting_grouping(self.max_level, self.rank, self.core.device)
 
 
-def _check_size(name: str, factors: str, *shape: int) -> None:
+def starting_grouping(width: int, rank: int, device: torch.device) -> Tensor:
+    """Logits that give a latent class to each level, or to each run of neighbours if they outnumber the rank."""
+    classes = torch.arange(width, device=device) * rank // width
+    return LEANING * (classes[:, None] == torch.arange(rank, device=device))
+
+
+def check_table_size(name: str, factors: str, *shape: int) -> None:
     if math.prod(shape) > MOST_VALUES:
         size = f"{math.prod(shape):,}" if math.prod(shape) < 10**18 else f"about 10^{math.log10(math.prod(shape)):.0f}"
         raise ValueError(f"{name} would hold {size} values ({factors}), and the limit is {MOST_VALUES:,}")

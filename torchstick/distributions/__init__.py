@@ -1,6 +1,7 @@
 """Distributions of classes, counts, shares and log-odds on any tree. They follow ``torch.distributions``."""
 
 from ._categorical import StickBreakingCategorical
+from ._gaussian_mixture import GaussianMixture
 from ._logit_beta import LogitBeta, exchangeable_prior
 from ._multinomial import StickBreakingMultinomial
 from ._polya_gamma import PolyaGamma
@@ -8,6 +9,7 @@ from ._simplex import GeneralizedDirichlet, StickBreakingDirichlet, StickBreakin
 from ._transform import StickBreakingTransform
 
 __all__ = [
+    "GaussianMixture",
     "GeneralizedDirichlet",
     "LogitBeta",
     "PolyaGamma",

@@ -61,9 +61,10 @@ class LogitBeta(Distribution):
         """The Gaussian with this mean and variance."""
         return Normal(self.mean, self.stddev, validate_args=self._validate_args)
 
-    def rsample(self, sample_shape: Any = ()) -> Tensor:
+    def rsample(self, sample_shape: Any = (), *, generator: torch.Generator | None = None) -> Tensor:
         shape = self._extended_shape(sample_shape)
-        return _log_gamma(self.concentration1.expand(shape)) - _log_gamma(self.concentration0.expand(shape))
+        left, right = (log_gamma(side.expand(shape), generator) for side in (self.concentration1, self.concentration0))
+        return left - right
 
     def log_prob(self, value: Tensor) -> Tensor:
         if self._validate_args:
@@ -119,6 +120,7 @@ def _device(value: object, tree: StickTree) -> torch.device:
     return value.device if isinstance(value, Tensor) else tree.device
 
 
-def _log_gamma(shape: Tensor) -> Tensor:
-    """Gamma(a) is Gamma(a + 1) times U^(1/a)."""
-    return torch._standard_gamma(shape + 1).log() - torch.empty_like(shape).exponential_() / shape
+def log_gamma(shape: Tensor, generator: torch.Generator | None) -> Tensor:
+    """The log of a draw from Gamma(a), which is Gamma(a + 1) times U^(1/a)."""
+    exponential = torch.empty_like(shape).exponential_(generator=generator)
+    return torch._standard_gamma(shape + 1, generator).log() - exponential / shape

@@ -1,0 +1,1 @@
+"""Conditional densities: tensors of Gaussian kernels under stick-breaking weights."""

@@ -1,0 +1,84 @@
+"""What the density layers share: units, the two calls, and the loss."""
+
+import torch
+from torch import Tensor, nn
+
+from .._checks import Data, as_tensor, check_choice, check_size, check_values
+from .._runtime import full_precision, wide_dtype, widen
+from ..distributions import GaussianMixture
+from .kernels import LEAST_SCALE, Mixture
+from .scales import read_response
+
+
+class DensityLayer(nn.Module):
+    """A layer from ``(*, p)`` predictors to a mixture of Gaussians. Its parameters are in standardised units."""
+
+    x_low: Tensor
+    x_high: Tensor
+    y_centre: Tensor
+    y_scale: Tensor
+    floor: Tensor
+
+    def __init__(self, in_features: int, device: torch.device | str | None, dtype: torch.dtype | None) -> None:
+        super().__init__()
+        self.in_features = check_size("in_features", in_features)
+        shapes = {"x_low": (in_features,), "x_high": (in_features,), "y_centre": (), "y_scale": (), "floor": ()}
+        for name, shape in shapes.items():
+            self.register_buffer(name, torch.empty(shape, device=device, dtype=dtype))
+
+    def forward(self, x: Data, target: Data | None = None, reduction: str = "mean") -> GaussianMixture | Tensor:
+        """The distribution of the response, with batch shape ``(*)``; or, given a ``(*)`` ``target``, the loss.
+
+        The loss is the negative log-density, plus the prior's share for each row.
+        """
+        x, shape = self._read(x)
+        centre, scale = widen(self.y_centre), widen(self.y_scale)
+        with full_precision(x):
+            if target is None:
+                log_weights, loc, width = (part.expand(x.shape[0], -1) for part in self._mixture(x))
+                parts = (log_weights, centre + scale * loc, scale * width)
+                return GaussianMixture(*(part.reshape(*shape, part.shape[1]) for part in parts), validate_args=False)  # type: ignore[misc, arg-type]
+            check_choice("reduction", reduction, ("none", "mean", "sum"))
+            y = ((read_response("target", target, shape, x.device) - centre) / scale).to(scale.dtype)
+            losses = scale.log() - self._mixture(x).log_terms(y).logsumexp(1) + self._prior_share(x, y)
+        return losses.view(shape) if reduction == "none" else losses.mean() if reduction == "mean" else losses.sum()
+
+    def _mixture(self, x: Tensor) -> Mixture:
+        raise NotImplementedError
+
+    def _prior_share(self, x: Tensor, y: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _read(self, x: Data) -> tuple[Tensor, tuple[int, ...]]:
+        x = as_tensor("x", x, self.floor.device)
+        if x.shape[-1:] != (self.in_features,):
+            raise ValueError(f"x must have shape (*, {self.in_features}), got {tuple(x.shape)}")
+        x = widen(x) if x.is_floating_point() else x.double()
+        check_values("x", x, ~x.isinf(), "finite, or NaN for missing")
+        return x.reshape(-1, self.in_features), x.shape[:-1]
+
+    def _read_rows(self, x: Data, y: Data) -> tuple[Tensor, Tensor]:
+        """Training rows in float64."""
+        x, shape = self._read(x)
+        check_size("the number of rows", len(x), 2)
+        return x.detach().double(), read_response("y", y, shape, x.device).detach().double()
+
+    def _reset_units(self, low: float, high: float) -> None:
+        self._store(x_low=low, x_high=high, y_centre=0, y_scale=1, floor=LEAST_SCALE)
+
+    def _store(self, **values: Tensor | float) -> None:
+        """In place, so that optimizers keep hold of the parameters; and all of them or none."""
+        cast = {
+            name: torch.as_tensor(value, device=self.floor.device).to(getattr(self, name))
+            for name, value in values.items()
+        }
+        for name, value in cast.items():
+            if torch.is_tensor(values[name]) and not value.is_meta and not value.isfinite().all():
+                raise ValueError(f"the fitted {name} overflows {value.dtype}; rescale the data or use a wider dtype")
+        with torch.inference_mode(self.floor.is_inference()), torch.no_grad():
+            for name, value in cast.items():
+                getattr(self, name).copy_(value)
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return wide_dtype(self.floor.dtype)

@@ -1,0 +1,77 @@
+"""The density of a standardised response, given what the slots see of each row."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._likelihood import log_probabilities
+from .._sticks import uniform_logits
+from .._tensor.bins import soft_levels
+from .._tensor.model import empty_class
+from .._tensor.tucker import outer, safe_log
+from .._tree.structure import chain_tree
+
+# No kernel is narrower than this share of the response's scale.
+LEAST_SCALE = 0.01
+
+
+class Mixture(NamedTuple):
+    """Gaussians on the last axis of three tensors that broadcast."""
+
+    log_weights: Tensor
+    loc: Tensor
+    scale: Tensor
+
+    def log_terms(self, y: Tensor) -> Tensor:
+        """Each weight times its kernel's density, for ``y`` without that axis."""
+        z = (y[..., None] - self.loc) / self.scale
+        return self.log_weights - self.scale.log() - (z.square() + math.log(2 * math.pi)) / 2
+
+
+class Slots(NamedTuple):
+    """What M slots see of N rows. A slot that is unsure of its predictor sees an average."""
+
+    values: Tensor  # (N, M) standardised, and zero for a categorical predictor
+    levels: Tensor  # (N, M, d) probabilities, and zeros for a continuous predictor
+    continuous: Tensor  # (M,) the probability of holding a continuous predictor
+    empty: Tensor  # (M,) and of holding none
+
+    def rows(self, index: Tensor) -> "Slots":
+        return self._replace(values=self.values[index], levels=self.levels[index])
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """T tensors of R^M kernels. A continuous predictor's latent classes are soft bins, and a categorical one's groups."""
+
+    log_weights: Tensor  # (T,)
+    edges: Tensor  # (T, M, R - 1)
+    log_width: Tensor  # (T, M)
+    grouping: Tensor  # (T, M, d, R) logits
+    loc: Tensor  # (T, cells)
+    slope: Tensor  # (T, cells, M)
+    log_scale: Tensor  # (T, cells)
+
+    def mixture(self, slots: Slots, floor: Tensor) -> Mixture:
+        """With T x cells kernels for each row."""
+        classes = (
+            slots.continuous[:, None] * soft_levels(slots.values[:, None], self.edges, self.log_width)
+            + torch.einsum("nmd,tmdr->ntmr", slots.levels, self.grouping.softmax(3))
+            + empty_class(slots.empty, self.grouping.shape[3])
+        )
+        log_weights = self.log_weights[:, None] + safe_log(outer(classes.unbind(2), classes[:, :, 0]))
+        loc = self.loc.flatten() + slots.values @ self.slope.flatten(0, 1).T
+        return Mixture(log_weights.flatten(1), loc, kernel_scale(self.log_scale.flatten(), floor))
+
+
+def kernel_scale(log_scale: Tensor, floor: Tensor) -> Tensor:
+    return ((2 * log_scale).exp() + floor.square()).sqrt()
+
+
+def component_log_weights(sticks: Tensor) -> Tensor:
+    """``(T,)`` from the ``(T-1,)`` log-odds of a chain, counted from those that make the weights equal."""
+    chain = chain_tree(sticks.shape[0] + 1, sticks.device)
+    return log_probabilities(chain, sticks + uniform_logits(chain, sticks.dtype))

@@ -1,0 +1,1 @@
+"""Joint distributions of many categorical variables, without their table."""

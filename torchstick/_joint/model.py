@@ -1,0 +1,195 @@
+"""What the joint models share: their state, which is a set of posterior draws, and the questions that it answers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from .._checks import Data, as_integers, check_size, check_values
+from .._output_layer import count_draws
+from .._runtime import full_precision, outside_autograd, row_blocks, widen
+from .._tensor.predictors import MISSING, indicators, level_mask, read_codes, read_levels
+from .._tensor.state import check_table_size
+from .._tensor.tucker import outer
+from .gibbs import Sampler, State
+from .queries import Dependence, Products, cramers_v, log_marginal
+
+Model = TypeVar("Model", bound="JointModel")
+CHAINS = 4
+BLOCK_VALUES = 2**22
+
+
+class JointModel(nn.Module):
+    """A distribution of p categorical variables, as an average over posterior draws of H latent classes.
+
+    Rows are ``(*, p)`` codes, with -1 or NaN for missing. Before ``fit`` the distribution is uniform.
+    """
+
+    levels: Tensor
+    weights: Tensor
+    probs: Tensor
+    spread: Tensor
+
+    def __init__(
+        self, levels: Data, max_rank: int, draws: int, device: torch.device | str | None, dtype: torch.dtype | None
+    ) -> None:
+        super().__init__()
+        self._levels = read_levels(levels)
+        self.max_rank, self.draws = check_size("max_rank", max_rank), check_size("draws", draws)
+        shape = (draws, max_rank, len(self._levels), int(self._levels.max()))
+        check_table_size("the model", "draws, max_rank, variables, most levels", *shape)
+        self.register_buffer("levels", torch.empty(shape[2], dtype=torch.long, device=device))
+        for name, size in {"weights": shape[:2], "probs": shape, "spread": shape[:1]}.items():
+            self.register_buffer(name, torch.empty(size, device=device, dtype=dtype))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Forget any fit."""
+        self.levels.copy_(self._levels)
+        self.weights.zero_()[:, 0] = 1
+        self.probs.copy_(level_mask(self.levels, self.probs.shape[3]) / self.levels[:, None])
+        self.spread.zero_()
+
+    def fit(
+        self: Model, x: Data, *, steps: int = 600, generator: torch.Generator | None = None, progress: bool = True
+    ) -> Model:
+        """Replace the draws by Gibbs sampling. If it fails, the model stays as it was. Returns the model.
+
+        Args:
+            x: ``(*, p)`` codes. Missing cells are integrated out.
+            steps: Of each of four chains. The first half is dropped.
+            generator: The source of randomness, on the model's device. By default the fit is the same every time.
+            progress: Whether to show a progress bar.
+        """
+        kept_each = math.ceil(self.draws / CHAINS)
+        check_size("steps", steps, 2 * kept_each)
+        keep = set(range(steps - 1, -1, -(steps // (2 * kept_each)))[:kept_each])
+        with outside_autograd(self.probs):
+            codes, _ = self._read(x)
+            check_size("the number of rows", len(codes))
+            generator = generator or torch.Generator(codes.device).manual_seed(0)
+            sampler = Sampler.of(codes, self.levels, self.probs.shape[3], generator)
+            chain = tqdm(
+                self._chain(sampler, sampler.start(CHAINS, self.max_rank), steps),
+                "Gibbs",
+                steps,
+                leave=False,
+                disable=not progress,
+            )
+            kept = [state for step, state in enumerate(chain) if step in keep]
+        with torch.inference_mode(self.probs.is_inference()):
+            for name in ("weights", "probs", "spread"):
+                getattr(self, name).copy_(torch.cat([getattr(state, name) for state in kept])[-self.draws :])
+        return self
+
+    def forward(self, x: Data) -> Tensor:
+        """``(*)`` log-probabilities. Missing cells are summed out, so this gives any marginal."""
+        codes, shape = self._read(x)
+        with full_precision(codes):
+            return torch.cat([log_marginal(self._parts(), codes[rows]) for rows in self._blocks(codes)]).view(shape)
+
+    def log_prob(self, x: Data) -> Tensor:
+        """The same as calling the model."""
+        return self(x)
+
+    def conditionals(self, x: Data) -> Tensor:
+        """``(*, p, most levels)``, the distribution of each cell given the row's observed ones, which are one-hot."""
+        codes, shape = self._read(x)
+        total, known = self(codes)[:, None], indicators(codes, self.probs.shape[3], widen(self.weights).dtype)
+        probs = torch.zeros_like(known)
+        with full_precision(codes):
+            for part in self._parts():
+                for rows in self._blocks(codes):
+                    probs[rows] += torch.tensordot((part.log_terms(codes[rows]) - total[rows]).exp(), part.probs, 1)
+        return (
+            (probs / probs.sum(2, keepdim=True))
+            .where(codes[..., None] == MISSING, known)
+            .view(*shape, *known.shape[1:])
+        )
+
+    def impute(self, x: Data) -> Tensor:
+        """The codes with each missing cell at its likeliest level."""
+        return self.conditionals(x).argmax(-1)
+
+    def table(self, variables: Data, given: Data | None = None) -> Tensor:
+        """The joint probabilities of a few ``variables``, with an axis for each, given one row's other observed cells."""
+        variables = as_integers("variables", variables).to(self.levels.device).reshape(-1)
+        valid = (variables >= 0) & (variables < len(self.levels)) & ((variables[:, None] == variables).sum(1) == 1)
+        check_values("variables", variables, valid, f"distinct columns in 0..{len(self.levels) - 1}")
+        sizes = self.levels[variables].tolist()
+        check_table_size("the table", "256, the variables' levels", 256, *sizes)
+        row = self._one_row(given).index_fill(1, variables, MISSING)
+        total, table = self(row), widen(self.weights).new_zeros(math.prod(sizes))
+        with full_precision(row):
+            for part in self._parts():
+                shares = (part.log_terms(row)[0] - total).exp()
+                for some, probs in zip(shares.split(256), part.probs[:, variables].split(256), strict=True):
+                    table += some @ outer([probs[:, place, :size] for place, size in enumerate(sizes)], some[:, None])
+        return (table / table.sum()).view(sizes)
+
+    def sample(
+        self, sample_shape: Sequence[int] = (), given: Data | None = None, *, generator: torch.Generator | None = None
+    ) -> Tensor:
+        """``(*sample_shape, p)`` random rows; or random completions of the one row ``given``."""
+        count, row = count_draws(sample_shape), self._one_row(given)
+        with full_precision(row):
+            shares = torch.cat([part.log_terms(row)[0] for part in self._parts()]).softmax(0)
+        chosen, start = torch.multinomial(shares, max(count, 1), True, generator=generator)[:count], 0
+        rows = row.long().repeat(count, 1)
+        for part in self._parts():
+            if len(own := ((chosen >= start) & (chosen < start + len(part.probs))).nonzero()[:, 0]):
+                probs = part.probs[chosen[own] - start].flatten(0, 1)
+                rows[own] = torch.multinomial(probs, 1, generator=generator).view(len(own), -1)
+            start += len(part.probs)
+        return rows.where(row == MISSING, row).view(*sample_shape, len(self.levels))
+
+    def dependence(self, level: float = 0.95) -> Dependence:
+        """The strength of each pair's dependence, with central credible limits that hold ``level`` of the posterior."""
+        if not 0 < level < 1:
+            raise ValueError(f"level must be between 0 and 1, got {level}")
+        check_table_size("the draws of dependence", "draws, variables, variables", self.draws, *self.levels.shape * 2)
+        parts = zip(widen(self.probs), widen(self.weights), 1 / (1 + widen(self.spread)), strict=True)
+        with full_precision(self.probs):
+            draws = torch.stack([cramers_v(*each, self.levels) for each in parts]).sort(0).values
+        tail = round((1 - level) / 2 * (self.draws - 1))
+        return Dependence(draws.mean(0), draws[tail].clone(), draws[-1 - tail].clone())
+
+    def rank(self, least_share: float = 0.02) -> int:
+        """The posterior median of the number of classes that hold at least this share of the weight."""
+        return int((self.weights >= least_share).sum(1).median())
+
+    def extra_repr(self) -> str:
+        return f"variables={len(self._levels)}, max_rank={self.max_rank}, draws={self.draws}"
+
+    def _chain(self, sampler: Sampler, state: State, steps: int) -> Iterator[State]:
+        raise NotImplementedError
+
+    def _parts(self) -> Iterator[Products]:
+        """The distribution as a mixture of products, a part at a time."""
+        raise NotImplementedError
+
+    def _read(self, x: Data) -> tuple[Tensor, tuple[int, ...]]:
+        codes = read_codes(x, self.levels)
+        return codes.reshape(-1, codes.shape[-1]), codes.shape[:-1]
+
+    def _one_row(self, given: Data | None) -> Tensor:
+        row = torch.full_like(self.levels, MISSING)[None] if given is None else self._read(given)[0]
+        if len(row) != 1:
+            raise ValueError(f"given must be one row, got {len(row)}")
+        return row
+
+    def _blocks(self, codes: Tensor) -> list[slice]:
+        return row_blocks(codes.shape[0], BLOCK_VALUES // max(self.probs[0, 0].numel(), self.weights.numel()))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        saved = {name: state_dict.get(prefix + name, own) for name, own in self.named_buffers()}
+        same_shapes = all(value.shape == getattr(self, name).shape for name, value in saved.items())
+        if same_shapes and (saved["levels"].is_meta or saved["levels"].cpu().equal(self._levels)):
+            return super()._load_from_state_dict(state_dict, prefix, *args)
+        args[-1].append(f"cannot load {type(self).__name__}: the saved one has other levels, max_rank or draws")
+        return None

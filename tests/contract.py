@@ -37,6 +37,20 @@ class Episode(nn.Module):
         return self.head(x, target, **context, num_classes=CLASSES, **options)
 
 
+class Response(nn.Module):
+    """A density layer, with each label as a value of the response."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x, target=None, label_smoothing=0):
+        if target is not None:
+            return self.layer(x, target / 4 - 1)
+        values = torch.arange(CLASSES, device=x.device) / 4 - 1
+        return self.layer(x).log_prob(values[:, None]).T.log_softmax(1)
+
+
 def bayesian(**options):
     return ts.BayesianStickBreakingHead(FEATURES, CLASSES, num_data=50, **options)
 
@@ -59,6 +73,10 @@ LAYERS = {
         ts.SoftBins(FEATURES, 3),
         ts.ConditionalTensorFactorization([3] * FEATURES, CLASSES, max_features=2, num_tensors=2, num_data=50),
     ),
+    "density": lambda: Response(
+        ts.ConditionalTensorDensity(FEATURES, max_features=2, rank=2, components=3, num_data=50)
+    ),
+    "linear Tucker": lambda: Response(ts.LinearTuckerDensity(FEATURES, 2, num_data=50)),
 }
 every_layer = pytest.mark.parametrize("name", LAYERS)
 

@@ -54,7 +54,30 @@ def gibbs(x, y):
     return ts.sample_regression_posterior(x, y, 3, draws=5, warmup=20, progress=False).log_probs(x)
 
 
+def density_fit(x, y):
+    layer = ts.ConditionalTensorDensity(4, max_features=1, rank=2, components=3, device=x.device)
+    return -(layer.fit(x, y, progress=False)(x).icdf(0.5)[:, None] - y.unique()).abs()
+
+
+def density_sampler(x, y):
+    posterior = ts.sample_linear_tucker_posterior(x[:, 1:2], y, draws=5, warmup=50, progress=False)
+    mean = posterior.band(x[:, 1:2], lambda density: density.mean)[0]
+    return -((mean[:, None] - 1) / mean.std() * 0.85 + 1 - y.unique()).abs()
+
+
+def joint_fit(kind, x, y):
+    codes = torch.stack([(x[:, 1] > 2).long() + (x[:, 1] > 6), y, y], 1)
+    model = kind([3] * 3, draws=4, device=x.device).fit(codes, steps=40, progress=False)
+    model.sample((2,)), model.dependence(), model.table([0, 1])
+    codes[:, 2] = -1
+    return model.conditionals(codes)[:, 2]
+
+
 JOBS = {
+    "density fit": density_fit,
+    "density sampler": density_sampler,
+    "PARAFAC": lambda x, y: joint_fit(ts.Parafac, x, y),
+    "simplex factor": lambda x, y: joint_fit(ts.SimplexFactorModel, x, y),
     "Gibbs": gibbs,
     "coupled fit": bayesian_fit,
     "linear fit": lambda x, y: bayesian_fit(x, y, sticks="linear", covariance="full"),

@@ -25,7 +25,7 @@ TARGETS = torch.tensor([0, 0, 7, 7])
 def train(name, rows, wrap):
     """The tensor layer's search pools a batch's evidence, so its loss is a mean over rows only with the search off."""
     torch.manual_seed(0)
-    layer, (x, _) = build(name).train(name not in ("Bayesian network", "tensor")), batch(4)
+    layer, (x, _) = build(name).train(name not in ("Bayesian network", "tensor", "density")), batch(4)
     for key, parameter in layer.named_parameters():
         parameter.requires_grad_(not key.endswith("level_logits"))
     model = wrap(layer)

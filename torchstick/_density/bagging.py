@@ -1,11 +1,10 @@
 """Fitting the kernels with nothing to tune.
 
 Several small mixtures each leave out a fold of the rows, and are trained in one batch. The rows left out choose the
-rank and the step at which to stop, and the result is the average of the mixtures.
+step at which to stop, and how many of the mixtures each rank contributes. The result is their average.
 """
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -14,93 +13,127 @@ from torch import Tensor
 from tqdm import tqdm
 
 from .._tensor.state import starting_grouping
-from .kernels import Kernels, Slots
+from .kernels import WAVES, Kernels, Slots, starting_log_width
 from .scales import quantiles
 
 PER_BAG = 3
 RATE, MOST_STEPS, CHECK_EVERY, PATIENCE = 0.03, 1000, 10, 6
 BATCH, CHECKED_ROWS = 512, 4096
-# The prior's standard deviation of how a component differs, in one cell, from the others there.
-CELL_SCALE = 0.5
+# The priors' standard deviations. A tensor's own location is in units of its cell's scale.
+PRIOR_SCALES = {
+    "weights": 1.0,
+    "cell": 2.0,
+    "slope": 4.0,
+    "curve": 0.7,
+    "tensor": 0.25,
+    "both": 0.2,
+    "edges": 0.5,
+    "log_width": 1.0,
+    "grouping": 3.0,
+}
+STACKING_STEPS = 200
 
 
 class Candidate(NamedTuple):
-    score: float  # the mean log-density of the rows left out
+    left_out: Tensor  # the log-density of each checked row under the bag that left it out
     kernels: Kernels
 
 
 def fit_kernels(slots: Slots, y: Tensor, floor: Tensor, components: int, most_rank: int, progress: bool) -> Kernels:
-    """Kernels of the best rank among 1, 2, 4, ... and ``most_rank``."""
+    """Kernels of rank ``most_rank``, whose bags come from fits of the ranks 1, 2, 4, ... up to it."""
     ranks = sorted({min(2**power, most_rank) for power in range(most_rank.bit_length() + 1)})
     generator, found = torch.Generator(y.device).manual_seed(0), []
     order = torch.randperm(len(y), generator=generator, device=y.device)
     for rank in tqdm(ranks[:1] if slots.empty.all() else ranks, "ranks", leave=False, disable=not progress):
-        bags = _Bags(slots.rows(order), y[order], floor, components, rank, generator)
-        found.append(max(bags.train(), key=lambda candidate: candidate.score))
-    return max(found, key=lambda candidate: candidate.score).kernels
+        found.append(_Bags(slots.rows(order), y[order], floor, components, rank, generator).train())
+    shares, bags = _stack(torch.stack([candidate.left_out for candidate in found], 1)), components // PER_BAG
+    places = (torch.arange(bags, device=y.device) + 0.5) / bags
+    source = torch.searchsorted(shares.cumsum(0)[:-1], places.to(shares)).repeat_interleave(PER_BAG)
+    fields = zip(
+        *(vars(widened(each.kernels, slots.values.shape[1], most_rank)).values() for each in found), strict=True
+    )
+    return Kernels(*(torch.stack(field)[source, torch.arange(components, device=y.device)] for field in fields))
+
+
+def _stack(log_densities: Tensor) -> Tensor:
+    """The mixture of ``(N, C)`` candidates that fits best, by EM."""
+    shares = torch.ones_like(log_densities[0])
+    for _ in range(STACKING_STEPS):
+        shares = (log_densities + shares.log()).softmax(1).mean(0)
+    return shares
 
 
 class _Bags:
-    """B mixtures of H tensors. Those of a bag share their cells, and each cell's slope and mean location and scale."""
+    """B mixtures of H tensors. Those of a bag share their cells, and each cell's slope and mean location and scale.
+
+    The unknowns are the distances from a start at which every cell is the same Gaussian.
+    """
 
     def __init__(
         self, slots: Slots, y: Tensor, floor: Tensor, components: int, rank: int, generator: torch.Generator
     ) -> None:
-        self.slots, self.y, self.floor, self.generator = slots, y, floor, generator
-        (modes, width), bags = slots.levels.shape[1:], components // PER_BAG
+        self.slots, self.y, self.floor, self.rank = slots, y, floor, rank
+        modes, bags, steps = slots.values.shape[1], components // PER_BAG, torch.arange(rank, device=y.device)
         self.left_out = torch.arange(len(y), device=y.device)[:, None] % max(bags, 5) == torch.arange(
             bags, device=y.device
         )
-
-        def noise(*shape: int) -> Tensor:
-            return y.new_empty(shape).normal_(generator=generator)
-
         # Each bag's edges are shifted a little, which smooths the average.
-        places = torch.arange(1, rank, device=y.device) + torch.linspace(-0.3, 0.3, bags, device=y.device)[:, None]
-        edges = quantiles(slots.values, places.flatten() / rank).view(bags, rank - 1, modes).mT
-        middles = quantiles(slots.values, (torch.arange(rank, device=y.device) + 0.5) / rank).T
-        self.centres = torch.cartesian_prod(*middles).view(-1, modes)
-        spread = quantiles(y[:, None], (torch.arange(PER_BAG, device=y.device) + 0.5) / PER_BAG)
+        shifts = (torch.randperm(bags, generator=generator, device=y.device)[:, None] + 0.5) / bags - 0.5
+        self.edges = quantiles(slots.values, (steps[1:] + 0.7 * shifts).flatten() / rank).view(bags, rank - 1, modes).mT
+        self.centres = torch.cartesian_prod(*quantiles(slots.values, (steps + 0.5) / rank).T).view(-1, modes)
+        self.grouping = _grouping(slots, y, rank)
         self.values = {
             "weights": y.new_zeros(bags, PER_BAG),
-            "edges": edges.contiguous(),
-            "log_width": y.new_full((bags, modes), math.log(0.7 / rank)),
-            "grouping": _grouping(slots, y, rank).repeat(bags, 1, 1, 1),
-            "component": torch.stack([spread / 2 + noise(bags, PER_BAG, 1) / 10, noise(bags, PER_BAG, 1) / 3 - 0.1]),
+            "edges": y.new_zeros(self.edges.shape),
+            "log_width": y.new_zeros(bags, modes),
+            "grouping": y.new_zeros(bags, *self.grouping.shape),
+            "tensor": y.new_empty(2, bags, PER_BAG, 1).normal_(std=0.1, generator=generator),
             "cell": y.new_zeros(2, bags, 1, rank**modes),
             "both": y.new_zeros(2, bags, PER_BAG, rank**modes),
             "slope": y.new_zeros(bags, rank**modes, modes),
+            "curve": y.new_zeros(bags, modes, WAVES),
         }
 
-    def train(self) -> Iterator[Candidate]:
-        """Ever better candidates, until they stop coming."""
+    def train(self) -> Candidate:
         optimizer = torch.optim.Adam([value.requires_grad_() for value in self.values.values()], RATE, (0.9, 0.99))
-        rows, best, waited = len(self.y), -math.inf, 0
-        checked = torch.arange(min(rows, CHECKED_ROWS), device=self.y.device)
-        for step in range(MOST_STEPS):
-            if step % CHECK_EVERY == 0:
-                score = float(self._log_densities(checked)[self.left_out[checked]].mean())
-                best, waited = (score, 0) if score > best + 1e-4 else (best, waited + 1)
-                if waited == 0 or step == 0:
-                    yield Candidate(score, self._kernels())
-                if waited > PATIENCE:
-                    return
-            batch = torch.arange(step * BATCH, step * BATCH + min(BATCH, rows), device=self.y.device) % rows
+        rows, waited = len(self.y), 0
+        best = self._candidate()
+        for step in range(1, MOST_STEPS + 1):
+            batch = (step * BATCH + torch.arange(min(BATCH, rows), device=self.y.device)) % rows
             with torch.enable_grad():
                 optimizer.zero_grad()
                 fit = self._log_densities(batch).masked_fill(self.left_out[batch], 0).sum() / len(batch)
-                (self._penalty() / rows - fit).backward()
+                squares = sum((value / PRIOR_SCALES[name]).square().sum() for name, value in self.values.items())
+                (squares / (2 * rows) - fit).backward()
             optimizer.step()
+            if step % CHECK_EVERY == 0:
+                candidate = self._candidate()
+                best, waited = (
+                    (candidate, 0) if candidate.left_out.mean() > best.left_out.mean() + 1e-4 else (best, waited + 1)
+                )
+                if waited > PATIENCE:
+                    break
+        return best
+
+    def _candidate(self) -> Candidate:
+        checked = torch.arange(min(len(self.y), CHECKED_ROWS), device=self.y.device)
+        return Candidate(self._log_densities(checked)[self.left_out[checked]], self._kernels())
 
     def _kernels(self) -> Kernels:
         values = self.values
-        loc, log_scale = values["component"] + values["cell"] + CELL_SCALE * values["both"]
-        loc = loc - (values["slope"] * self.centres).sum(2)[:, None]
-        edges, log_width, grouping, slope = (
-            values[name].repeat_interleave(PER_BAG, 0) for name in ("edges", "log_width", "grouping", "slope")
+        (cell_loc, cell_log_scale), (own_loc, own_log_scale) = values["cell"], values["tensor"] + values["both"]
+        loc = cell_loc + cell_log_scale.exp() * own_loc - (values["slope"] * self.centres).sum(2)[:, None]
+        of_bags = (
+            self.edges + values["edges"],
+            starting_log_width(self.rank) + values["log_width"],
+            self.grouping + values["grouping"],
+            values["slope"],
+            values["curve"],
         )
+        edges, log_width, grouping, slope, curve = (each.repeat_interleave(PER_BAG, 0) for each in of_bags)
         log_weights = values["weights"].log_softmax(1).flatten() - math.log(len(loc))
-        return Kernels(log_weights, edges, log_width, grouping, loc.flatten(0, 1), slope, log_scale.flatten(0, 1))
+        log_scale = (cell_log_scale + own_log_scale).flatten(0, 1)
+        return Kernels(log_weights, edges, log_width, grouping, loc.flatten(0, 1), slope, log_scale, curve)
 
     def _log_densities(self, rows: Tensor) -> Tensor:
         """``(rows, B)``."""
@@ -109,12 +142,6 @@ class _Bags:
             self.left_out.shape[1],
         )
         return terms.view(len(rows), bags, -1).logsumexp(2) + math.log(bags)
-
-    def _penalty(self) -> Tensor:
-        values = self.values
-        return (
-            values["both"].square().sum() + (values["cell"].square().sum() + values["slope"].square().sum() / 4) / 4
-        ) / 2
 
 
 def _grouping(slots: Slots, y: Tensor, rank: int) -> Tensor:
@@ -146,4 +173,5 @@ def widened(kernels: Kernels, modes: int, rank: int) -> Kernels:
         kernels.loc[:, cells],
         F.pad(kernels.slope[:, cells], (0, extra)),
         kernels.log_scale[:, cells],
+        F.pad(kernels.curve, (0, 0, 0, extra)),
     )

@@ -34,7 +34,7 @@ class LinearTuckerPosterior:
     """Draws of a :class:`LinearTuckerDensity`.
 
     Attributes:
-        draws: ``log_weights``, ``reach`` (ψ), ``loc`` and ``scale``, each starting ``(chains, draws)``, in the response's units.
+        draws: ``log_weights``, ``reach`` (ψ), ``loc`` and ``scale``, whose shapes start ``(chains, draws)``.
     """
 
     draws: Draws
@@ -45,7 +45,7 @@ class LinearTuckerPosterior:
         x, shape = self._units._read(x)
         check_table_size("these densities", "rows, chains, draws, kernels", len(x), self.draws.loc.numel())
         parts = torch.broadcast_tensors(*linear_mixture(self._units._unit(x), *self.draws))
-        return GaussianMixture(*(part.reshape(*part.shape[:2], *shape, part.shape[3]) for part in parts))  # type: ignore[arg-type]
+        return GaussianMixture(*(part.reshape(*part.shape[:2], *shape, part.shape[3]) for part in parts))
 
     def predictive(self, x: Data) -> GaussianMixture:
         """The posterior predictive, with batch shape ``(*)``."""
@@ -63,7 +63,8 @@ class LinearTuckerPosterior:
         return values.mean(0), values.quantile((1 - level) / 2, 0), values.quantile((1 + level) / 2, 0)
 
     def __repr__(self) -> str:
-        return f"LinearTuckerPosterior(chains={self.draws.loc.shape[0]}, draws={self.draws.loc.shape[1]}, {self._units.extra_repr()})"
+        chains, draws = self.draws.loc.shape[:2]
+        return f"LinearTuckerPosterior(chains={chains}, draws={draws}, {self._units.extra_repr()})"
 
 
 def sample_linear_tucker_posterior(
@@ -154,7 +155,7 @@ class _Gibbs:
         loc = variance * sums / state.scale.square() + variance.sqrt() * torch.empty_like(sums).normal_(
             generator=self.generator
         )
-        # Each row adds the narrowest kernel's variance, as if it were spread over the interval that it was rounded from.
+        # Each row adds the narrowest kernel's variance, as if spread over the interval that it was rounded from.
         scatter = squares - 2 * loc * sums + counts * (loc.square() + self.layer.floor.square())
         if self.layer.equal_variances:
             counts, scatter = counts.sum((1, 2), keepdim=True), scatter.sum((1, 2), keepdim=True)

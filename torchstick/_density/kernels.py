@@ -16,6 +16,8 @@ from .._tree.structure import chain_tree
 
 # No kernel is narrower than this share of the response's scale.
 LEAST_SCALE = 0.01
+# The number of cosines in the smooth curve that a tensor adds for each slot.
+WAVES = 12
 
 
 class Mixture(NamedTuple):
@@ -45,7 +47,7 @@ class Slots(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernels:
-    """T tensors of R^M kernels. A continuous predictor's latent classes are soft bins, and a categorical one's groups."""
+    """T tensors of R^M kernels. The latent classes are soft bins of a value, or soft groups of levels."""
 
     log_weights: Tensor  # (T,)
     edges: Tensor  # (T, M, R - 1)
@@ -54,6 +56,7 @@ class Kernels:
     loc: Tensor  # (T, cells)
     slope: Tensor  # (T, cells, M)
     log_scale: Tensor  # (T, cells)
+    curve: Tensor  # (T, M, WAVES)
 
     def mixture(self, slots: Slots, floor: Tensor) -> Mixture:
         """With T x cells kernels for each row."""
@@ -63,8 +66,20 @@ class Kernels:
             + empty_class(slots.empty, self.grouping.shape[3])
         )
         log_weights = self.log_weights[:, None] + safe_log(outer(classes.unbind(2), classes[:, :, 0]))
-        loc = self.loc.flatten() + slots.values @ self.slope.flatten(0, 1).T
-        return Mixture(log_weights.flatten(1), loc, kernel_scale(self.log_scale.flatten(), floor))
+        curves = waves(slots.values).flatten(1) @ self.curve.flatten(1).T
+        loc = self.loc + torch.tensordot(slots.values, self.slope, ([1], [2])) + curves[..., None]
+        return Mixture(log_weights.flatten(1), loc.flatten(1), kernel_scale(self.log_scale.flatten(), floor))
+
+
+def waves(values: Tensor) -> Tensor:
+    """``(*, WAVES)`` cosines of a standardised value. The faster ones are smaller, so that they are learned later."""
+    k = torch.arange(1, WAVES + 1, device=values.device, dtype=values.dtype)
+    return (math.pi * k * (1.3 * values).sigmoid()[..., None]).cos() / (1 + (k / 4).square())
+
+
+def starting_log_width(rank: int) -> float:
+    """Of the soft edges between ``rank`` bins of a standardised value."""
+    return math.log(0.7 / rank)
 
 
 def kernel_scale(log_scale: Tensor, floor: Tensor) -> Tensor:

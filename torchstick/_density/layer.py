@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from numbers import Integral
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +21,7 @@ from .._tree.structure import chain_tree
 from ..functional import stick_logits
 from .bagging import PER_BAG, fit_kernels, widened
 from .base import DensityLayer
-from .kernels import Kernels, Mixture, Slots, component_log_weights
+from .kernels import WAVES, Kernels, Mixture, Slots, component_log_weights, starting_log_width
 from .scales import narrowest_kernel, quantiles, spread_of
 from .trend import fit_trend
 
@@ -33,10 +34,11 @@ FARTHEST = 30.0
 class ConditionalTensorDensity(DensityLayer):
     """The whole distribution of a continuous response, given a few relevant predictors among many.
 
-        f(y | x) = Σ_t w_t Σ_h Π_m π_tm(h_m | x_j(m)) N(y; trend(x) + μ_th + β_th · x_j, σ_th²)
+        f(y | x) = Σ_t w_t Σ_h Π_m π_tm(h_m | x_j(m)) N(y; trend(x) + g_t(x_j) + μ_th + β_th · x_j, σ_th²)
 
     The weights w are broken from a stick. Each of M slots holds a predictor j(m) or none, and π softly groups its
-    levels, or bins its values, into latent classes. The linear trend may use any predictor.
+    levels, or bins its values, into latent classes. g is a smooth additive curve in the slots' values, and the
+    linear trend may use any predictor.
 
     Call :meth:`fit`; or :meth:`init_scales`, and train on ``layer(x, y)`` with any optimizer. A continuous predictor
     beyond the range that either saw counts as at the nearer end, and a missing one as at its median.
@@ -49,7 +51,7 @@ class ConditionalTensorDensity(DensityLayer):
         num_data: The number of training rows, which scales the priors. The loss needs it, unless ``fit`` has run.
 
     Attributes:
-        selector: The :class:`ConditionalTensorFactorization` that fills the slots. It classifies the residual's quintile.
+        selector: The :class:`ConditionalTensorFactorization` that fills the slots, from the residual's quintile.
 
     Shape:
         ``(*, p)`` values and codes, with NaN for missing, to a :class:`~torchstick.distributions.GaussianMixture`.
@@ -80,9 +82,8 @@ class ConditionalTensorDensity(DensityLayer):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        sizes = as_integers(
-            "levels", [0] * check_size("levels", levels) if isinstance(levels, Integral) else levels
-        ).cpu()  # type: ignore[arg-type]
+        listed: Any = [0] * check_size("levels", int(levels)) if isinstance(levels, Integral) else levels
+        sizes = as_integers("levels", listed).cpu()
         check_values("levels", sizes, sizes >= 0, "a number of levels, or 0 for a continuous predictor")
         super().__init__(sizes.numel(), device, dtype)
         if check_size("components", components) % PER_BAG:
@@ -113,6 +114,7 @@ class ConditionalTensorDensity(DensityLayer):
         self.loc = nn.Parameter(empty(components, cells))
         self.slope = nn.Parameter(empty(components, cells, modes))
         self.log_scale = nn.Parameter(empty(components, cells))
+        self.curve = nn.Parameter(empty(components, modes, WAVES))
         self.trend = nn.Parameter(empty(predictors, width))
         self.register_buffer("is_continuous", torch.empty(predictors, dtype=torch.bool, device=device))
         shapes = {
@@ -130,7 +132,14 @@ class ConditionalTensorDensity(DensityLayer):
         """Empty the slots, and expect standard normal predictors and responses."""
         self._reset_units(-FARTHEST, FARTHEST)
         self._store(
-            sticks=0, slope=0, trend=0, x_centre=0, x_scale=1, log_scale=-0.5, log_width=math.log(0.7 / self.rank)
+            sticks=0,
+            slope=0,
+            curve=0,
+            trend=0,
+            x_centre=0,
+            x_scale=1,
+            log_scale=-0.5,
+            log_width=starting_log_width(self.rank),
         )
         self._store(x_cuts=_normal_cuts(BINS), y_cuts=_normal_cuts(CLASSES), is_continuous=self._continuous)
         self.loc.copy_(0.8 * _normal_cuts(self.components + 1)[:, None])
@@ -167,11 +176,11 @@ class ConditionalTensorDensity(DensityLayer):
         return self.selector.selected_predictors(threshold)
 
     def extra_repr(self) -> str:
-        return f"predictors={self.in_features}, max_features={self.max_features}, rank={self.rank}, components={self.components}"
+        return f"max_features={self.max_features}, rank={self.rank}, components={self.components}"
 
     def _mixture(self, x: Tensor) -> Mixture:
         values, levels = self._encode(x)
-        parts = (self.edges, self.log_width, self.grouping, self.loc, self.slope, self.log_scale)
+        parts = (self.edges, self.log_width, self.grouping, self.loc, self.slope, self.log_scale, self.curve)
         kernels = Kernels(component_log_weights(widen(self.sticks)), *map(widen, parts))
         mixture = kernels.mixture(self._slots(values, levels), widen(self.floor))
         return mixture._replace(loc=mixture.loc + self._trend(values, levels)[:, None])
@@ -181,8 +190,8 @@ class ConditionalTensorDensity(DensityLayer):
         deviations = [
             (cells - cells.mean(1, keepdim=True)).square().sum() for cells in map(widen, (self.loc, self.log_scale))
         ]
-        squares = (
-            sum(deviations) / self.components + widen(self.slope).square().sum() + widen(self.trend).square().sum()
+        squares = sum(deviations) / self.components + sum(
+            widen(each).square().sum() for each in (self.slope, self.curve, self.trend)
         )
         values, levels = self._encode(x)
         classes = self._classes(y - self._trend(values, levels))
@@ -243,7 +252,7 @@ class ConditionalTensorDensity(DensityLayer):
         selector.level_logits.copy_(_log_counts(codes, selector.max_level))
         values, levels = self._encode(x)
         design = self._design(values, levels).flatten(1).double()
-        _, coefficients, in_trend = fit_trend(design, y)
+        coefficients, in_trend = fit_trend(design, y)
         residuals = self._set_response_scale(y, y - design @ coefficients)
         self._store(trend=coefficients.view_as(self.trend) * math.sqrt(self.in_features) / self.y_scale)
 

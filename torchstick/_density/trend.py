@@ -8,15 +8,16 @@ from torch import Tensor
 MOST_TERMS = 64
 
 
-def fit_trend(design: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The intercept, and the coefficient and inclusion probability of each column of an ``(N, C)`` design.
+def fit_trend(design: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """The coefficient and inclusion probability of each column of an ``(N, C)`` design.
 
     A column enters while its Bayes factor beats prior odds of (terms + 1) to C. Its statistic has a sandwich variance,
     so a predictor that only changes the spread gets no slope.
     """
     rows, columns = design.shape
     rest, residual = design - design.mean(0), y - y.mean()
-    size, chosen, inclusion = rest.square().sum(0), [], design.new_zeros(columns)
+    chosen: list[int] = []
+    size, inclusion = rest.square().sum(0), design.new_zeros(columns)
     while True:
         usable = (rest.square().sum(0) > 1e-8 * size) & (residual.square().sum() > 1e-20 * y.square().sum())
         statistic = (residual @ rest).square() / (residual.square() @ rest.square()).clamp(min=1e-300)
@@ -30,4 +31,4 @@ def fit_trend(design: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         rest, residual = rest - unit[:, None] * (unit @ rest), residual - unit * (unit @ residual)
     coefficients, used = torch.zeros_like(inclusion), design[:, chosen] - design[:, chosen].mean(0)
     coefficients[chosen] = torch.linalg.solve(used.T @ used, used.T @ y)
-    return (y - design @ coefficients).mean(), coefficients, inclusion
+    return coefficients, inclusion

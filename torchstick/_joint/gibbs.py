@@ -65,7 +65,7 @@ class Sampler:
         return self._given_counts(state._replace(weights=weights), counts, learns_pooling)
 
     def shares_a_row(self, state: State, tallies: Tensor, learns_pooling: bool) -> tuple[State, Tensor]:
-        """A step of the simplex factor model. ``(N, C, H)`` tallies say how many variables of a row are in each class."""
+        """A step of the simplex factor model. ``(N, C, H)`` tallies count a row's variables in each class."""
         (chains, rank, variables, width), codes = state.probs.shape, self.columns.codes
         alpha = (state.spread[:, None] * state.weights).clamp(min=1e-20)
         shares = log_gamma(alpha + tallies, self.generator).softmax(2).clamp_(min=1e-20)

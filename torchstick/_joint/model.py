@@ -98,7 +98,7 @@ class JointModel(nn.Module):
         return self(x)
 
     def conditionals(self, x: Data) -> Tensor:
-        """``(*, p, most levels)``, the distribution of each cell given the row's observed ones, which are one-hot."""
+        """``(*, p, most levels)``, each cell's distribution given the row's observed ones, which are one-hot."""
         codes, shape = self._read(x)
         total, known = self(codes)[:, None], indicators(codes, self.probs.shape[3], widen(self.weights).dtype)
         probs = torch.zeros_like(known)

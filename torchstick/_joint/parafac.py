@@ -1,6 +1,6 @@
 """A mixture of product distributions."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 import torch
 
@@ -51,6 +51,7 @@ class Parafac(JointModel):
         yield Products((widen(self.weights).flatten() / self.draws).log(), widen(self.probs).flatten(0, 1))
 
 
-def parafac_chain(sampler: Sampler, state: State, steps: int) -> Iterator[State]:
+def parafac_chain(sampler: Sampler, state: State, steps: int) -> Generator[State, None, State]:
     for step in range(1, steps + 1):
         yield (state := sampler.one_class_a_row(state, step % POOLING_EVERY == 0))
+    return state

@@ -51,8 +51,7 @@ class SimplexFactorModel(JointModel):
 
     def _chain(self, sampler: Sampler, state: State, steps: int) -> Iterator[State]:
         """PARAFAC's steps are cheaper and part the classes sooner, so they make the start."""
-        for state in parafac_chain(sampler, state, steps // 4):  # noqa: B020
-            yield state
+        state = yield from parafac_chain(sampler, state, steps // 4)
         tallies, state = sampler.tallies_at(state), state._replace(spread=state.spread + STARTING_SPREAD)
         for step in range(steps // 4, steps):
             state, tallies = sampler.shares_a_row(state, tallies, step % POOLING_EVERY == 0)

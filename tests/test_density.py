@@ -1,0 +1,167 @@
+"""The conditional density layers, and the Gibbs sampler of the linear one."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+from torch.testing import assert_close
+
+import torchstick as ts
+from torchstick._density import bagging
+
+GRID = torch.linspace(-40, 40, 16_001, dtype=torch.float64)
+LAYERS = {
+    "tensor": lambda: ts.ConditionalTensorDensity([0, 3, 0], components=3, num_data=9, dtype=torch.float64),
+    "linear": lambda: ts.LinearTuckerDensity(3, 2, dtype=torch.float64),
+}
+both_layers = pytest.mark.parametrize("make", LAYERS.values(), ids=LAYERS)
+
+
+@pytest.fixture(autouse=True)
+def _short_fits(monkeypatch):
+    monkeypatch.setattr(bagging, "MOST_STEPS", 120)
+
+
+def shaken(layer):
+    for parameter in layer.parameters():
+        parameter.data += 0.5 * torch.randn_like(parameter)
+    return layer
+
+
+def rows(count):
+    return torch.stack([torch.rand(count), torch.randint(3, (count,)), torch.rand(count)], 1).double()
+
+
+def small(levels, **options):
+    return ts.ConditionalTensorDensity(levels, **{"components": 6, "rank": 2, "max_features": 2, **options})
+
+
+@both_layers
+@torch.no_grad()
+def test_the_density_integrates_to_one_and_agrees_with_its_summaries(make):
+    density = shaken(make())(rows(3))
+    curve = density.log_prob(GRID[:, None]).exp()
+    assert_close(torch.trapezoid(curve, GRID, dim=0), torch.ones(3).double())
+    assert_close(torch.trapezoid(curve * GRID[:, None], GRID, dim=0), density.mean)
+    assert_close(torch.trapezoid(curve[:8001], GRID[:8001], dim=0), density.cdf(0), atol=1e-4, rtol=0)
+    levels = torch.tensor([[0.001], [0.5], [0.9]]).double()
+    assert_close(density.cdf(density.icdf(levels)), levels.expand(3, 3))
+    assert stats.kstest(density.cdf(density.sample((1000,))).flatten(), "uniform").pvalue > 1e-3
+    assert density.expand((2, 3)).interval()[0].shape == (2, 3)
+
+
+@both_layers
+def test_the_loss_is_the_negative_log_density_plus_a_constant(make):
+    layer, x, y = shaken(make()), rows(6).view(2, 3, 3), torch.randn(2, 3)
+    losses = layer(x, y, reduction="none")
+    assert (losses + layer(x).log_prob(y)).std() < 1e-6
+    assert_close([layer(x.numpy(), y.numpy()), layer(x, y, reduction="sum")], [losses.mean(), losses.sum()])
+
+
+@torch.no_grad()
+def test_the_linear_layer_is_its_formula_and_its_mean_is_linear_in_each_predictor():
+    layer, x = shaken(LAYERS["linear"]()), torch.rand(3).double()
+    weights = torch.stack([layer.sticks.sigmoid()[0], (-layer.sticks).sigmoid()[0]])
+    second, scale = x * layer.reach_logits.sigmoid(), (layer.log_scale.exp().square() + 1e-4).sqrt()
+    expected = sum(
+        weights[t]
+        * math.prod(second[j] if h else 1 - second[j] for j, h in enumerate(classes))
+        * stats.norm(layer.loc[t, cell], scale[t, cell]).pdf(0.3)
+        for t in range(2)
+        for cell, classes in enumerate(itertools.product([0, 1], repeat=3))
+    )
+    assert_close(layer(x).log_prob(0.3).exp(), expected)
+    for column in range(3):
+        line = x.repeat(9, 1)
+        line[:, column] = torch.linspace(0, 1, 9)
+        assert_close(layer(line).mean.diff(n=2), torch.zeros(7).double())
+
+
+def test_one_component_with_equal_variances_gives_the_linear_regression():
+    x = torch.rand(800, 1)
+    y = 5 + 2 * torch.bernoulli(x[:, 0]) + torch.randn(800)
+    posterior = ts.sample_linear_tucker_posterior(x, y, 1, equal_variances=True, warmup=100, thin=1, progress=False)
+    line, grid = stats.linregress(x[:, 0], y), torch.tensor([[0.05], [0.5], [0.95]])
+    mean, low, high = posterior.band(grid, lambda density: density.mean)
+    expected = line.intercept + line.slope * grid[:, 0].double()
+    assert ((low < expected) & (expected < high) & (high - low < 0.5)).all()
+    assert_close(posterior.predictive(grid).mean, mean)
+    assert posterior.draws.scale.mean().item() == pytest.approx(1, abs=0.1)
+
+
+def test_gibbs_recovers_the_reach_of_each_predictor():
+    x = torch.rand(1500, 2)
+    second = torch.bernoulli(x * torch.tensor([0.9, 0.4]))
+    y = 8 * second[:, 0] + 4 * second[:, 1] + torch.randn(1500) / 2
+    posterior = ts.sample_linear_tucker_posterior(x, y, 3, chains=2, draws=20, thin=1, warmup=150, progress=False)
+    assert_close(posterior.predictive([[1, 0], [0, 1]]).cdf(2), torch.tensor([0.1, 0.6]).double(), atol=0.07, rtol=0)
+
+
+def test_fit_finds_what_changes_the_spread_and_the_mean_in_any_units():
+    x = torch.randn(1600, 8).double()
+    x[:, 5] = torch.randint(3, (1600,))
+    loc, scale = 2 * x[:, 0], torch.tensor([0.3, 1, 2]).double()[x[:, 5].long()]
+    y, levels = loc + scale * torch.randn(1600), [0] * 5 + [3, 0, 0]
+    x[:, :5], x[::50, 7] = 1e4 + 50 * x[:, :5], math.nan
+    layer = small(levels).fit(x[:600].numpy(), (7 + y[:600] / 1000).numpy(), progress=False)
+    assert layer.selected_predictors().tolist() == [0, 5]
+    truth = torch.distributions.Normal(loc, scale).log_prob(y)[600:].mean() + math.log(1000)
+    assert layer(x[600:]).log_prob(7 + y[600:] / 1000).mean() > truth - 0.08
+    beyond, edge = x[:2].clone(), x[:2].clone()
+    beyond[:, 0], edge[:, 0] = 1e9, x[:600, 0].max()
+    assert_close(layer(beyond).mean, layer(edge).mean)
+    twin = small(levels)
+    twin.load_state_dict(layer.state_dict())
+    assert_close([twin(x, y), twin.inclusion_probabilities()], [layer(x, y), layer.inclusion_probabilities()])
+
+
+def test_gradient_steps_select_and_learn():
+    x = torch.randn(600, 10)
+    y = torch.randn(600) * torch.where(x[:, 4] > 0, 2, 0.3)
+    layer = small(10, max_features=1, num_data=600).init_scales(x, y)
+    optimizer = torch.optim.Adam(layer.parameters(), 0.05)
+    for _ in range(150):
+        optimizer.zero_grad()
+        layer(x, y).backward()
+        optimizer.step()
+    assert layer.selected_predictors().tolist() == [4]
+    assert layer(x).log_prob(y).mean() > torch.distributions.Normal(0, y.std()).log_prob(y).mean() + 0.4
+
+
+@pytest.mark.parametrize("values", [[3], [0, 1], [0, 0, 0, 0, 1, 2]])
+def test_kernels_do_not_collapse_on_ties(values):
+    x, y = torch.randn(120, 1), np.resize(values, 120)
+    for density in (
+        small(1).fit(x, y, progress=False)(x),
+        ts.sample_linear_tucker_posterior(x, y, draws=2, warmup=30, progress=False).predictive(x),
+    ):
+        assert density.log_prob(y).max() < (4 if len(values) == 1 else 0.1)
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "message"),
+    [
+        ([[0, 1], [1, 2]], [0, math.nan], "y must be finite, got nan"),
+        ([[0, 1], [1, 2]], [0, math.inf], "y must be finite, got inf"),
+        ([[math.inf, 1], [1, 2]], [0, 1], "finite, or NaN"),
+        ([[0, 1], [1, 3]], [0, 1], "column 1"),
+        ([[0, 1], [1, 2]], [0], "y must have shape"),
+        ([[0, 1]], [0], "number of rows"),
+    ],
+)
+def test_a_failed_fit_names_its_cause_and_changes_nothing(x, y, message):
+    layer = small([0, 3])
+    before = {name: value.clone() for name, value in layer.state_dict().items()}
+    with pytest.raises(ValueError, match=message):
+        layer.fit(x, y, progress=False)
+    assert_close(layer.state_dict(), before)
+
+
+def test_sizes_past_the_limits_are_refused():
+    with pytest.raises(ValueError, match="would hold"):
+        ts.ConditionalTensorDensity(50, max_features=20)
+    with pytest.raises(ValueError, match="at most 10"):
+        ts.LinearTuckerDensity(11)

@@ -97,9 +97,11 @@ def test_construction_on_the_meta_device(name, device):
     for module in reset.to_empty(device=device).modules():
         for tensor in [*module.parameters(recurse=False), *module.buffers(recurse=False)]:
             tensor.data.fill_(torch.nan if tensor.is_floating_point() else -7)
-    for module in reset.modules():
-        getattr(module, "reset_parameters", lambda: None)()
-    assert_close(reset(x, y), LAYERS[name]().to(device)(x, y), atol=0, rtol=0.5)
+    for layer in (reset, trained):
+        torch.manual_seed(1)
+        for module in layer.modules():
+            getattr(module, "reset_parameters", lambda: None)()
+    assert_close(reset.eval()(x, y), trained(x, y))
 
 
 def test_copies_after_a_step(name, device):

@@ -50,7 +50,9 @@ def as_operands(**values: Data | float) -> list[Tensor]:
     arrays = {
         name: as_tensor(name, value, device) for name, value in values.items() if not isinstance(value, int | float)
     }
-    floats = [array.dtype for array in arrays.values() if array.is_floating_point()]
+    floats = [
+        array.dtype for name, array in arrays.items() if array.is_floating_point() and hasattr(values[name], "dtype")
+    ]
     dtype = functools.reduce(torch.promote_types, floats or [torch.get_default_dtype()], torch.float32)
     shape = check_broadcast(**{name: array.shape for name, array in arrays.items()})
     return [

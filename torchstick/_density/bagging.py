@@ -145,14 +145,12 @@ class _Bags:
 
 
 def _grouping(slots: Slots, y: Tensor, rank: int) -> Tensor:
-    """``(M, d, R)`` logits that put levels with similar mean responses together, and spread them over the classes."""
-    counts = slots.levels.sum(0)
-    means = torch.einsum("n,nmd->md", y, slots.levels) / counts
-    places = (
-        means.nan_to_num(math.inf).argsort(1).argsort(1)
-        * counts.shape[1]
-        // (counts > 0).sum(1, keepdim=True).clamp(min=1)
-    )
+    """``(M, d, R)`` logits that spread the levels over the classes, by mean or by spread, whichever differs more."""
+    counts, moments = slots.levels.sum(0), torch.stack([y, y.abs()], 1)
+    means = torch.einsum("nk,nmd->kmd", (moments - moments.mean(0)) / (moments.std(0) + 1e-6), slots.levels) / counts
+    by_mean, by_spread = (counts * means.square()).nansum(2, keepdim=True)
+    order = means[0].where(by_mean >= by_spread, means[1]).nan_to_num(math.inf).argsort(1).argsort(1)
+    places = order * counts.shape[1] // (counts > 0).sum(1, keepdim=True).clamp(min=1)
     logits = starting_grouping(counts.shape[1], rank, y.device).to(y)
     return F.embedding(places.clamp(max=len(logits) - 1), logits) * (counts > 0)[..., None]
 

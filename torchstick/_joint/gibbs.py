@@ -87,13 +87,6 @@ class Sampler:
         counts = counts.view(variables, width, chains, rank).permute(2, 3, 0, 1)
         return self._given_counts(self._draw_dirichlet(state, alpha, tallies), counts, learns_pooling), tallies
 
-    def tallies_at(self, state: State) -> Tensor:
-        """All of each row's variables in its likeliest class."""
-        log_probs = safe_log(state.probs)
-        scores = sum(torch.einsum("npd,chpd->nch", block, log_probs[:, :, columns]) for columns, block in self.columns)
-        classes = F.one_hot((scores + state.weights.log()).argmax(2), state.weights.shape[1])
-        return (classes * (self.columns.codes >= 0).sum(1)[:, None, None]).float()
-
     def _draw_dirichlet(self, state: State, alpha: Tensor, tallies: Tensor) -> State:
         """The mean and the concentration of the rows' shares, by Teh's tables of a Chinese restaurant."""
         variables, sizes = self.columns.codes.shape[1], tallies.permute(1, 2, 0).long()

@@ -98,7 +98,7 @@ class JointModel(nn.Module):
         return self(x)
 
     def conditionals(self, x: Data) -> Tensor:
-        """``(*, p, most levels)``, each cell's distribution given the row's observed ones, which are one-hot."""
+        """``(*, p, most levels)``, each cell's distribution given the observed ones, which are one-hot."""
         codes, shape = self._read(x)
         total, known = self(codes)[:, None], indicators(codes, self.probs.shape[3], widen(self.weights).dtype)
         probs = torch.zeros_like(known)
@@ -117,7 +117,7 @@ class JointModel(nn.Module):
         return self.conditionals(x).argmax(-1)
 
     def table(self, variables: Data, given: Data | None = None) -> Tensor:
-        """The joint probabilities of a few ``variables``, with an axis for each, given one row's other observed cells."""
+        """The joint table of a few ``variables``, with an axis for each, given one row's other observed cells."""
         variables = as_integers("variables", variables).to(self.levels.device).reshape(-1)
         valid = (variables >= 0) & (variables < len(self.levels)) & ((variables[:, None] == variables).sum(1) == 1)
         check_values("variables", variables, valid, f"distinct columns in 0..{len(self.levels) - 1}")

@@ -12,7 +12,7 @@ from .model import JointModel
 from .parafac import POOLING_EVERY, parafac_chain
 from .queries import Products
 
-STARTING_SPREAD = 0.5
+STARTING_SPREAD = 1.0
 
 
 class SimplexFactorModel(JointModel):
@@ -50,10 +50,15 @@ class SimplexFactorModel(JointModel):
         self.particles = check_size("particles", particles)
 
     def _chain(self, sampler: Sampler, state: State, steps: int) -> Iterator[State]:
-        """PARAFAC's steps are cheaper and part the classes sooner, so they make the start."""
-        state = yield from parafac_chain(sampler, state, steps // 4)
-        tallies, state = sampler.tallies_at(state), state._replace(spread=state.spread + STARTING_SPREAD)
-        for step in range(steps // 4, steps):
+        """PARAFAC's steps part the classes sooner, so they make the start.
+
+        Rows of one class each would keep A near zero for ever, so it is then held high for a while.
+        """
+        state = yield from parafac_chain(sampler, state, steps // 8)
+        tallies = state.weights.new_zeros(len(sampler.columns.codes), *state.weights.shape)
+        for step in range(steps // 8, steps):
+            if step <= steps // 4:
+                state = state._replace(spread=torch.full_like(state.spread, STARTING_SPREAD))
             state, tallies = sampler.shares_a_row(state, tallies, step % POOLING_EVERY == 0)
             yield state
 

@@ -5,16 +5,22 @@ PEERS ?= --no-peers
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-compile test-gpu lint bench bench-gpu
+.PHONY: demo test test-compile test-gpu test-hub docs lint bench bench-gpu
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "not compiles"
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not compiles and not downloads"
 
 test-compile: $(READY)
 	$(BIN)/pytest -q -n 2 -m compiles
+
+test-hub: $(READY)
+	$(BIN)/pytest -q -m downloads
+
+docs: $(READY)
+	$(BIN)/sphinx-build -q -W --keep-going -E docs build/docs
 
 # The GPU targets install nothing. They use PYTHON, which needs a CUDA build of torch, and pytest.
 test-gpu:
@@ -43,6 +49,8 @@ bench: $(READY)
 	$(BIN)/python examples/benchmarks/tensor_real.py --data $(DATA)
 	$(BIN)/python examples/benchmarks/gibbs.py $(PEERS)
 	$(BIN)/python examples/benchmarks/counts.py --data $(DATA) $(PEERS)
+	$(BIN)/python examples/benchmarks/density.py --data $(DATA)
+	$(BIN)/python examples/benchmarks/joint.py --data $(DATA)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -85,7 +85,7 @@ def test_parafac_learns_the_rank_and_the_dependence_through_missing_cells():
 def test_the_simplex_factor_model_learns_how_mixed_the_rows_are():
     probs, shares = (3 * torch.randn(2, 15, 3)).softmax(2), torch.distributions.Dirichlet(torch.ones(2)).sample((600,))
     x = torch.distributions.Categorical(torch.tensordot(shares, probs, 1)).sample()
-    model = ts.SimplexFactorModel([3] * 15, max_rank=2, draws=16).fit(x, steps=200, progress=False)
+    model = ts.SimplexFactorModel([3] * 15, max_rank=2, draws=16).fit(x, steps=2000, progress=False)
     assert 1.4 < model.spread.mean() < 3.2
 
 

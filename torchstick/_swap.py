@@ -31,6 +31,28 @@ def replace_last_linear(
         >>> replace_last_linear(model) is model[2]
         True
     """
+    name, linear = find_linear(model, name)
+    head = StickBreakingHead(
+        linear.in_features,
+        linear.out_features,
+        linear.bias is not None,
+        tree=tree,
+        sticks=sticks,
+        sparse=sparse,
+        device=linear.weight.device,
+        dtype=linear.weight.dtype,
+    ).train(linear.training)
+    if head.raw_coupling is not None:
+        if not isinstance(linear.weight, nn.Parameter):
+            raise TypeError(f"the layer {name!r} has a computed weight; remove its parametrization first")
+        head.weight, head.bias = linear.weight, linear.bias
+        head.raw_coupling.requires_grad_(linear.weight.requires_grad)
+    put_in_place(model, linear, head)
+    return head
+
+
+def find_linear(model: nn.Module, name: str | None) -> tuple[str, nn.Linear]:
+    """The output layer of this name, or else the last."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -53,23 +75,10 @@ def replace_last_linear(
     linear = linears[name]
     if linear.out_features == 1:
         raise ValueError(f"the layer {name!r} must have a score for each class, got out_features=1")
+    return name, linear
 
-    head = StickBreakingHead(
-        linear.in_features,
-        linear.out_features,
-        linear.bias is not None,
-        tree=tree,
-        sticks=sticks,
-        sparse=sparse,
-        device=linear.weight.device,
-        dtype=linear.weight.dtype,
-    ).train(linear.training)
-    if head.raw_coupling is not None:
-        if not isinstance(linear.weight, nn.Parameter):
-            raise TypeError(f"the layer {name!r} has a computed weight; remove its parametrization first")
-        head.weight, head.bias = linear.weight, linear.bias
-        head.raw_coupling.requires_grad_(linear.weight.requires_grad)
-    for path, module in linears.items():
-        if module is linear:
-            model.set_submodule(path, head)
-    return head
+
+def put_in_place(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
+    """Under every name that ``old`` has."""
+    for path in [path for path, module in model.named_modules(remove_duplicate=False) if module is old]:
+        model.set_submodule(path, new)

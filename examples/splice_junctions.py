@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 import torchstick as ts
+from torchstick import plot
 
 BASES = np.array(list("ACGT"))
 
@@ -24,6 +25,7 @@ def main() -> None:
     x, y = torch.from_numpy(BASES.searchsorted(table[:, :-1])), torch.from_numpy(labels)
     train, test = torch.randperm(len(y)).tensor_split([100 if args.quick else len(y) * 4 // 5])
 
+    positions = [str(column + 1) for column in range(x.shape[1])]
     figure, axes = plt.subplots(2, figsize=(8, 3.6), sharex=True, sharey=True, layout="constrained")
     for axis, (title, tensors) in zip(axes, {"One tensor": 1, "A sum of tensors": 32}.items(), strict=True):
         layer = ts.ConditionalTensorFactorization([4] * x.shape[1], len(names), num_tensors=tensors)
@@ -34,8 +36,8 @@ def main() -> None:
         guesses = layer.predict(x[test]), layer.harden()(x[test]).argmax(1)
         error, hardened = ((guess != y[test]).float().mean() for guess in guesses)
         print(f"{title}: test error {error:.3f}, and {hardened:.3f} as a lookup model")
-        axis.bar(np.arange(x.shape[1]) + 1, layer.inclusion_probabilities())
-        axis.axvline(x.shape[1] / 2 + 0.5, color="black", linestyle=":", label="the junction")
+        plot.inclusion(layer.inclusion_probabilities(), positions, ax=axis).set(xlabel="", ylabel="", xticks=[])
+        axis.axvline(x.shape[1] / 2 - 0.5, color="black", linestyle=":", label="the junction")
         axis.set_title(f"{title}: test error {error:.3f}", loc="left")
     axes[0].legend()
     axes[1].set_xlabel("position in the sequence")

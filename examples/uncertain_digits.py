@@ -5,13 +5,13 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import torch
-from sklearn.calibration import calibration_curve
 from sklearn.datasets import load_digits
 from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 from tqdm import trange
 
 import torchstick as ts
+from torchstick import plot
 
 KNOWN = 7
 
@@ -29,14 +29,10 @@ def train(x: Tensor, y: Tensor, epochs: int) -> tuple[nn.Module, ts.BayesianStic
     return body, head
 
 
-def draw(confidence: Tensor, correct: Tensor, known: Tensor, unknown: Tensor, path: Path) -> None:
+def draw(probs: Tensor, y: Tensor, known: Tensor, unknown: Tensor, path: Path) -> None:
     figure, (reliability, risk, histogram) = plt.subplots(1, 3, figsize=(11, 3.3), layout="constrained")
-    observed, stated = calibration_curve(correct, confidence, n_bins=5)
-    reliability.plot([0, 1], [0, 1], "k:", stated, observed, "o-")
-    reliability.set(title="Reliability", xlabel="confidence", ylabel="accuracy")
-    answered = torch.arange(1, len(correct) + 1)
-    risk.plot(answered / len(correct), (~correct)[confidence.argsort(descending=True)].cumsum(0) / answered)
-    risk.set(title="Risk and coverage", xlabel="share answered, most confident first", ylabel="error rate")
+    plot.reliability(probs, y, ax=reliability).set_title("Reliability")
+    plot.risk_coverage(probs, y, ax=risk).set_title("Risk and coverage")
     edges = torch.linspace(0, torch.cat([known, unknown]).max(), 30).tolist()
     histogram.hist(known.numpy(), edges, alpha=0.6, label=f"digits 0-{KNOWN - 1}")
     histogram.hist(unknown.numpy(), edges, alpha=0.6, label=f"digits {KNOWN}-9, never seen")
@@ -58,11 +54,10 @@ def main() -> None:
     with torch.no_grad():
         features = body(x)
         log_probs, uncertainty = head.calibrate(features[held_out], y[held_out]).log_probs_and_uncertainty(features)
-    confidence, guess = log_probs[test].exp().max(1)
-    correct, inside, outside = guess == y[test], uncertainty.ood[test], uncertainty.ood[y >= KNOWN]
+    correct, inside, outside = log_probs[test].argmax(1) == y[test], uncertainty.ood[test], uncertainty.ood[y >= KNOWN]
     auroc = roc_auc_score([0] * len(inside) + [1] * len(outside), torch.cat([inside, outside]))
     print(f"accuracy {correct.float().mean():.1%}, AUROC for unseen digits {auroc:.3f}; drawn to {args.plot}")
-    draw(confidence, correct, inside, outside, args.plot)
+    draw(log_probs[test].exp(), y[test], inside, outside, args.plot)
 
 
 if __name__ == "__main__":

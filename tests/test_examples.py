@@ -46,6 +46,8 @@ def data(tmp_path_factory):
     write("wine_quality.csv", *rng.normal(size=(3, 100)), rng.integers(3, 7, 100), np.resize(["red", "white"], 100))
     names = np.resize(["_other", "Ann", "Eve"], 60)
     write("babynames_top500.csv.gz", np.arange(60) // 3 + 1880, ["F"] * 60, names, rng.integers(1, 999, 60))
+    write("dde.csv", 50 * rng.random(60), rng.normal(275, 15, 60).round())
+    write("house_votes_84.csv", *rng.choice(list("ny?"), (4, 40)), header="a,b,c,party")
     return folder
 
 
@@ -79,6 +81,13 @@ def run(script, arguments, monkeypatch, capsys):
         ("benchmarks/gibbs.py --no-peers", "quadrature"),
         ("benchmarks/counts.py --data {data} --no-peers", "default head"),
         ("baby_names.py --data {data} --plot {plot}", "Gaussian process"),
+        ("premature_births.py --data {data} --plot {plot}", "the chance is"),
+        ("house_votes.py --data {data} --plot {plot}", "hidden votes"),
+        ("lightning_digits.py", "MulticlassAccuracy"),
+        ("benchmarks/density.py --data {data} --only dde simulation", "ConditionalTensorDensity"),
+        ("benchmarks/joint.py --data {data} --only votes scaling", "5 variables"),
+        pytest.param("transformers_sentiment.py", "gives the same", marks=pytest.mark.downloads),
+        pytest.param("transformers_austen.py --data {data}", "It is a truth", marks=pytest.mark.downloads),
         ("order.py --plot {plot}", "100"),
         ("benchmarks/austen.py --data {data}", "predict agrees"),
         ("benchmarks/bound_gaps.py --plot {plot}", "Bouchard"),

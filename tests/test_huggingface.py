@@ -1,4 +1,4 @@
-"""Transformers models with a head: tiny random ones, and under `make test-hub` the examples on pretrained ones."""
+"""Transformers models with a head. These are tiny and random; `make test-hub` runs pretrained ones."""
 
 import copy
 

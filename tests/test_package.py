@@ -6,7 +6,7 @@ import sys
 import torchstick as ts
 
 IMPORT = """
-import sys, warnings, numpy, torch, tqdm
+import sys, warnings, numpy.typing, torch, tqdm
 
 def settings():
     return [

@@ -1,7 +1,7 @@
 """Stick-breaking heads in Hugging Face Transformers. Needs the extra ``huggingface``.
 
-A Transformers model applies cross-entropy to what its last layer returns. That would drop a Bayesian head's KL, and make
-a tree score every class. So hooks hand the ``labels`` to the head, and put its loss in the model's output.
+A Transformers model applies cross-entropy to what its last layer returns. That would drop a Bayesian head's KL,
+and make a tree score every class. So hooks hand the ``labels`` to the head, and put its loss in the model's output.
 """
 
 import logging
@@ -33,8 +33,10 @@ def replace_head(
     ``logits`` then holds log-probabilities, and ``loss`` the head's own loss of the keyword argument ``labels``.
     ``Trainer``, ``generate`` and ``save_pretrained`` work as before. Load with :func:`from_pretrained`.
 
-    Coupled sticks start from the layer's weights. A point head shares them, so tied embeddings stay tied. Any other
-    head has weights of its own, and ``config.tie_word_embeddings`` becomes False. A causal language model in
+    Coupled sticks start from the layer's weights, and linear ones afresh and with biases. A coupled point head shares
+    the weights, so tied embeddings stay tied. For any other, ``config.tie_word_embeddings`` becomes False.
+
+    A causal language model in
     training mode that is given ``labels`` returns no ``logits``, which is what makes a tree fast.
 
     Args:
@@ -58,15 +60,14 @@ def replace_head(
         aside = nn.Sequential(current)
     linear: Any = aside[0]
     head: Head
-    if not bayesian:
-        head = replace_last_linear(aside, tree=tree, **options)
-    elif options.get("sticks", "coupled") == "coupled":
+    if options.get("sticks", "coupled" if bayesian or tree is None else "linear") == "linear":
+        kind = BayesianStickBreakingHead if bayesian else StickBreakingHead
+        settings = {"sticks": "linear", "device": linear.weight.device, "dtype": linear.weight.dtype, **options}
+        head = kind(linear.in_features, linear.out_features, tree=tree, **settings)
+    elif bayesian:
         head = BayesianStickBreakingHead.from_softmax(linear, tree=tree, **options)
     else:
-        like = {"device": linear.weight.device, "dtype": linear.weight.dtype, **options}
-        head = BayesianStickBreakingHead(
-            linear.in_features, linear.out_features, linear.bias is not None, tree=tree, **like
-        )
+        head = replace_last_linear(aside, tree=tree, **options)
 
     put_in_place(model, current, head.train(current.training))
     if getattr(head, "weight", None) is not linear.weight and model.get_output_embeddings() is head:

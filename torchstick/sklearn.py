@@ -41,8 +41,8 @@ class _Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         if len(fitted.classes_) < 2:
             raise ValueError("y must have at least two classes, got one class")
         fitted._fit(X, torch.from_numpy(labels))
-        vars(self).pop("feature_names_in_", None)
-        vars(self).update(vars(fitted))
+        self.__dict__.pop("feature_names_in_", None)
+        self.__dict__.update(vars(fitted))
         return self
 
     @torch.no_grad()

@@ -5,9 +5,15 @@ extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 html_theme = "furo"
 html_show_copyright = False
 myst_heading_anchors = 3
+# Inherited members are listed, but for those of these classes from other libraries.
+foreign = [
+    *["BaseEstimator", "BaseException", "Categorical", "ClassifierMixin", "Dirichlet", "Distribution"],
+    *["MixtureSameFamily", "Module", "Transform", "TransformedDistribution", "tuple"],
+]
 autodoc_default_options = {
     "members": True,
-    "inherited-members": "Module,Distribution,Transform,MixtureSameFamily,Categorical,Dirichlet,TransformedDistribution,BaseEstimator,ClassifierMixin,tuple,BaseException",
+    "inherited-members": ",".join(foreign),
+    "exclude-members": "get_metadata_routing, set_score_request",
 }
 autodoc_inherit_docstrings = False
 autodoc_member_order = "bysource"

@@ -22,7 +22,7 @@ def test_the_conventions_of_scikit_learn(estimator):
     assert [(each["check_name"], each["exception"]) for each in results if each["status"] == "failed"] == []
 
 
-@estimators
+@pytest.mark.parametrize("estimator", [BayesianClassifier(), TensorClassifier(effort=0.1)], ids=["Bayesian", "tensor"])
 def test_in_a_pipeline_under_cross_validation(estimator):
     assert cross_val_score(make_pipeline(StandardScaler(), estimator), *load_iris(return_X_y=True), cv=3).mean() > 0.85
 

@@ -50,7 +50,7 @@ def reliability(probs: Data, target: Data, bins: int = 10, *, label: str | None 
     confidence, correct, _ = _predictions(probs, target)
     order, ax = confidence.argsort(), ax or plt.gca()
     groups = order.tensor_split(min(check_size("bins", bins), len(order)))
-    ax.axline((0, 0), (1, 1), color="0.7", linewidth=1, zorder=0)
+    ax.axline((1, 1), slope=1, color="0.7", linewidth=1, zorder=0)
     ax.plot(*([float(values[group].mean()) for group in groups] for values in (confidence, correct)), "o-", label=label)
     ax.set(xlabel="confidence", ylabel="accuracy")
     return ax

@@ -13,8 +13,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from .._tensor.state import starting_grouping
-from .kernels import WAVES, Kernels, Slots, starting_log_width
+from .kernels import WAVES, Kernels, Slots, starting_log_width, waves
 from .scales import quantiles
+from .trend import curve_scales
 
 PER_BAG = 3
 RATE, MOST_STEPS, CHECK_EVERY, PATIENCE = 0.03, 1000, 10, 6
@@ -24,7 +25,7 @@ PRIOR_SCALES = {
     "weights": 1.0,
     "cell": 2.0,
     "slope": 4.0,
-    "curve": 0.7,
+    "curve": 1.0,
     "tensor": 0.25,
     "both": 0.2,
     "edges": 0.5,
@@ -81,7 +82,7 @@ class _Bags:
         shifts = (torch.randperm(bags, generator=generator, device=y.device)[:, None] + 0.5) / bags - 0.5
         self.edges = quantiles(slots.values, (steps[1:] + 0.7 * shifts).flatten() / rank).view(bags, rank - 1, modes).mT
         self.centres = torch.cartesian_prod(*quantiles(slots.values, (steps + 0.5) / rank).T).view(-1, modes)
-        self.grouping = _grouping(slots, y, rank)
+        self.grouping, self.curve_scales = _grouping(slots, y, rank), curve_scales(waves(slots.values), y)
         self.values = {
             "weights": y.new_zeros(bags, PER_BAG),
             "edges": y.new_zeros(self.edges.shape),
@@ -128,7 +129,7 @@ class _Bags:
             starting_log_width(self.rank) + values["log_width"],
             self.grouping + values["grouping"],
             values["slope"],
-            values["curve"],
+            self.curve_scales * values["curve"],
         )
         edges, log_width, grouping, slope, curve = (each.repeat_interleave(PER_BAG, 0) for each in of_bags)
         log_weights = values["weights"].log_softmax(1).flatten() - math.log(len(loc))

@@ -1,4 +1,4 @@
-"""A sparse linear trend, by forward selection."""
+"""What least squares tells about the mean: a sparse linear trend, and how smooth the rest is."""
 
 import math
 
@@ -32,3 +32,21 @@ def fit_trend(design: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     coefficients, used = torch.zeros_like(inclusion), design[:, chosen] - design[:, chosen].mean(0)
     coefficients[chosen] = torch.linalg.solve(used.T @ used, used.T @ y)
     return coefficients, inclusion
+
+
+def curve_scales(basis: Tensor, y: Tensor) -> Tensor:
+    """``(M, W)`` prior standard deviations for the coefficients of ``(N, M, W)`` waves, slowest first.
+
+    Each slot takes the size and the decay under which Bayesian linear regression has the most evidence.
+    """
+    like, basis, y = y, (basis - basis.mean(0)).double(), (y - y.mean()).double()
+    sizes = torch.logspace(-2.5, 1, 15, dtype=y.dtype, device=y.device)
+    k = torch.arange(1, basis.shape[2] + 1, device=y.device)
+    scales = torch.cat([sizes[:, None] / k**decay for decay in (0, 1, 2)])[:, None]  # in units of the noise
+    precision = torch.einsum("nmv,nmw->mvw", basis, basis) + scales.pow(-2).diag_embed()
+    products = torch.tensordot(y, basis, 1).expand(len(scales), -1, -1)
+    noise = (y @ y - (products * torch.linalg.solve(precision, products[..., None])[..., 0]).sum(2)).clamp(
+        min=1e-12
+    ) / len(y)
+    best = (len(y) * noise.log() + precision.logdet() + 2 * scales.log().sum(2)).argmin(0)
+    return (scales[best, 0] * noise.gather(0, best[None]).T.sqrt()).to(like)

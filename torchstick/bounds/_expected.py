@@ -31,7 +31,7 @@ def expected_softplus(mean: Data | float, var: Data | float, bound: str = DEFAUL
     - ``"jaakkola_jordan"``: (m - ξ)/2 + softplus(ξ) at the best tangent point ξ = sqrt(m² + v).
       Exact at v = 0; good near m = 0, loose in the tails.
     - ``"saul_jordan"``: the minimum over a of a²v/2 + softplus(m + (1 - 2a)v/2).
-      Exact at v = 0; good in the tails, loose where |m| is small beside v.
+      Exact at v = 0; good in the tails, loose where m is small beside v.
     - ``"bohning"``: softplus(m) + v/8. Exact at v = 0; the cheapest and the loosest.
     - ``"piecewise"``: the exact expectation of a quadratic spline that lies above softplus, with an
       exponential tail. Within 3e-4 for every m and v.

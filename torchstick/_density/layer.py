@@ -25,8 +25,11 @@ from .kernels import WAVES, Kernels, Mixture, Slots, component_log_weights, star
 from .scales import narrowest_kernel, quantiles, spread_of
 from .trend import fit_trend
 
-# Selection sees a continuous predictor as so many levels, and the response as so many classes.
-BINS, CLASSES = 3, 5
+# Selection sees a continuous predictor and the residual cut at these quantiles. A change of spread shows in the tails.
+X_CUTS, Y_CUTS = [1 / 3, 2 / 3], [0.08, 0.35, 0.65, 0.92]
+BINS, CLASSES = len(X_CUTS) + 1, len(Y_CUTS) + 1
+# `fit` searches a sum of tensors, where a second predictor costs less than it does in the cells of one.
+SEARCHED_TENSORS = 4
 # In robust standard deviations, however far the training rows went.
 FARTHEST = 30.0
 
@@ -51,7 +54,7 @@ class ConditionalTensorDensity(DensityLayer):
         num_data: The number of training rows, which scales the priors. The loss needs it, unless ``fit`` has run.
 
     Attributes:
-        selector: The :class:`ConditionalTensorFactorization` that fills the slots, from the residual's quintile.
+        selector: The :class:`ConditionalTensorFactorization` that fills the slots, from five classes of the residual.
 
     Shape:
         ``(*, p)`` values and codes, with NaN for missing, to a :class:`~torchstick.distributions.GaussianMixture`.
@@ -141,9 +144,9 @@ class ConditionalTensorDensity(DensityLayer):
             log_scale=-0.5,
             log_width=starting_log_width(self.rank),
         )
-        self._store(x_cuts=_normal_cuts(BINS), y_cuts=_normal_cuts(CLASSES), is_continuous=self._continuous)
-        self.loc.copy_(0.8 * _normal_cuts(self.components + 1)[:, None])
-        self.edges.copy_(_normal_cuts(self.rank)).add_(torch.randn_like(self.edges), alpha=0.1)
+        self._store(x_cuts=_normal_cuts(X_CUTS), y_cuts=_normal_cuts(Y_CUTS), is_continuous=self._continuous)
+        self.loc.copy_(0.8 * _normal_cuts(_even(self.components + 1))[:, None])
+        self.edges.copy_(_normal_cuts(_even(self.rank))).add_(torch.randn_like(self.edges), alpha=0.1)
         self.grouping.copy_(starting_grouping(self.selector.max_level, self.rank, self.loc.device))
         self.selector.reset_parameters()
 
@@ -234,7 +237,7 @@ class ConditionalTensorDensity(DensityLayer):
         self._store(x_centre=centre, x_scale=scale)
         low, high = (((end - self.x_centre) / self.x_scale).clamp(-FARTHEST, FARTHEST) for end in (low, high))
         self._store(x_low=low, x_high=high)
-        self._store(x_cuts=_cuts(self._standardise(x).where(~x.isnan(), torch.nan), BINS).T)
+        self._store(x_cuts=_cuts(self._standardise(x).where(~x.isnan(), torch.nan), X_CUTS).T)
 
     def _set_response_scale(self, y: Tensor, residuals: Tensor) -> Tensor:
         """Returns the standardised residuals."""
@@ -242,7 +245,7 @@ class ConditionalTensorDensity(DensityLayer):
         scale = scale.maximum(1e-4 * y.std())  # an exact trend leaves only rounding
         self._store(y_centre=centre[0], y_scale=scale[0], floor=narrowest_kernel(y, scale[0]))
         standard = (residuals - self.y_centre) / self.y_scale
-        self._store(y_cuts=_cuts(standard[:, None], CLASSES)[:, 0])
+        self._store(y_cuts=_cuts(standard[:, None], Y_CUTS)[:, 0])
         return standard.to(self._dtype)
 
     def _fit(self, x: Tensor, y: Tensor, progress: bool) -> None:
@@ -256,8 +259,10 @@ class ConditionalTensorDensity(DensityLayer):
         residuals = self._set_response_scale(y, y - design @ coefficients)
         self._store(trend=coefficients.view_as(self.trend) * math.sqrt(self.in_features) / self.y_scale)
 
-        selector.fit(codes, self._classes(residuals), progress=progress)
-        in_slot, in_trend = selector.inclusion_probabilities(), in_trend.view_as(self.trend).amax(1).to(self._dtype)
+        sizes: dict[str, Any] = {"max_features": self.max_features, "num_tensors": SEARCHED_TENSORS, "device": x.device}
+        search = ConditionalTensorFactorization(selector.levels, CLASSES, **sizes)
+        in_slot = search.fit(codes, self._classes(residuals), progress=progress).inclusion_probabilities()
+        in_trend = in_trend.view_as(self.trend).amax(1).to(in_slot)
         # A free slot goes to the trend's predictors, whose effect may not be quite linear.
         priority = (in_slot > 0.5) * (2 + in_slot) + (in_trend > 0.5) * in_trend
         best, held = priority.topk(self.max_features)
@@ -266,6 +271,7 @@ class ConditionalTensorDensity(DensityLayer):
         held, used = held.where(best > 0, EMPTY)[None], max(int(best.count_nonzero()), 1)
         selector.selection.copy_(selector._selection_of(held))
         selector.fitted_slots.copy_(held)
+        selector._counted_rows = len(y)
         selector.fitted_inclusion.copy_(in_slot.maximum(in_trend))
 
         seen = self._slots(values, levels)
@@ -276,13 +282,17 @@ class ConditionalTensorDensity(DensityLayer):
         self._store(sticks=stick_logits(fields.pop("log_weights")) - equal, **fields)
 
 
-def _normal_cuts(parts: int) -> Tensor:
-    return torch.special.ndtri(torch.arange(1, parts, device="cpu") / parts)
+def _even(parts: int) -> list[float]:
+    return [part / parts for part in range(1, parts)]
 
 
-def _cuts(values: Tensor, parts: int) -> Tensor:
-    """``(parts - 1, p)`` quantiles. One at the largest value would part nothing, so it moves just below."""
-    cuts = quantiles(values, [part / parts for part in range(1, parts + 1)])
+def _normal_cuts(levels: list[float]) -> Tensor:
+    return torch.special.ndtri(torch.tensor(levels, device="cpu"))
+
+
+def _cuts(values: Tensor, levels: list[float]) -> Tensor:
+    """``(len(levels), p)`` quantiles. One at the largest value would part nothing, so it moves just below."""
+    cuts = quantiles(values, [*levels, 1])
     return cuts[:-1].where(cuts[:-1] < cuts[-1], cuts[-1] - 1e-3)
 
 

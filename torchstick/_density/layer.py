@@ -28,8 +28,6 @@ from .trend import fit_trend
 # Selection sees a continuous predictor and the residual cut at these quantiles. A change of spread shows in the tails.
 X_CUTS, Y_CUTS = [1 / 3, 2 / 3], [0.08, 0.35, 0.65, 0.92]
 BINS, CLASSES = len(X_CUTS) + 1, len(Y_CUTS) + 1
-# `fit` searches a sum of tensors, where a second predictor costs less than it does in the cells of one.
-SEARCHED_TENSORS = 4
 # In robust standard deviations, however far the training rows went.
 FARTHEST = 30.0
 
@@ -259,9 +257,7 @@ class ConditionalTensorDensity(DensityLayer):
         residuals = self._set_response_scale(y, y - design @ coefficients)
         self._store(trend=coefficients.view_as(self.trend) * math.sqrt(self.in_features) / self.y_scale)
 
-        sizes: dict[str, Any] = {"max_features": self.max_features, "num_tensors": SEARCHED_TENSORS, "device": x.device}
-        search = ConditionalTensorFactorization(selector.levels, CLASSES, **sizes)
-        in_slot = search.fit(codes, self._classes(residuals), progress=progress).inclusion_probabilities()
+        in_slot = selector.fit(codes, self._classes(residuals), progress=progress).inclusion_probabilities()
         in_trend = in_trend.view_as(self.trend).amax(1).to(in_slot)
         # A free slot goes to the trend's predictors, whose effect may not be quite linear.
         priority = (in_slot > 0.5) * (2 + in_slot) + (in_trend > 0.5) * in_trend
@@ -271,7 +267,6 @@ class ConditionalTensorDensity(DensityLayer):
         held, used = held.where(best > 0, EMPTY)[None], max(int(best.count_nonzero()), 1)
         selector.selection.copy_(selector._selection_of(held))
         selector.fitted_slots.copy_(held)
-        selector._counted_rows = len(y)
         selector.fitted_inclusion.copy_(in_slot.maximum(in_trend))
 
         seen = self._slots(values, levels)

@@ -54,15 +54,18 @@ class Sampler:
 
     def one_class_a_row(self, state: State, learns_pooling: bool) -> State:
         """A step of PARAFAC."""
-        (chains, rank), log_probs = state.weights.shape, safe_log(state.probs).flatten(0, 1)
-        scores = sum(block.flatten(1) @ log_probs[:, columns].flatten(1).T for columns, block in self.columns)
-        scores = (scores + state.weights.log().flatten()).view(-1, chains, rank)
-        members = F.one_hot(
-            draw_index((scores - scores.amax(2, keepdim=True)).clamp_(min=-60).exp_(), self.generator), rank
-        ).float()
+        members = self.draw_members(state)
         counts = self.columns.sums(members.flatten(1).T).view_as(state.probs)
         weights = draw_log_weights(members.sum(0), STICK_CONCENTRATION, self.generator).exp()
         return self._given_counts(state._replace(weights=weights), counts, learns_pooling)
+
+    def draw_members(self, state: State) -> Tensor:
+        """``(N, C, H)``, one class for each row."""
+        log_probs = safe_log(state.probs).flatten(0, 1)
+        scores = sum(block.flatten(1) @ log_probs[:, columns].flatten(1).T for columns, block in self.columns)
+        scores = (scores + state.weights.log().flatten()).view(-1, *state.weights.shape)
+        classes = draw_index((scores - scores.amax(2, keepdim=True)).clamp_(min=-60).exp_(), self.generator)
+        return F.one_hot(classes, scores.shape[2]).float()
 
     def shares_a_row(self, state: State, tallies: Tensor, learns_pooling: bool) -> tuple[State, Tensor]:
         """A step of the simplex factor model. ``(N, C, H)`` tallies count a row's variables in each class."""

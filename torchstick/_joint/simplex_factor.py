@@ -55,7 +55,7 @@ class SimplexFactorModel(JointModel):
         Rows of one class each would keep A near zero for ever, so it is then held high for a while.
         """
         state = yield from parafac_chain(sampler, state, steps // 8)
-        tallies = state.weights.new_zeros(len(sampler.columns.codes), *state.weights.shape)
+        tallies = sampler.draw_members(state) * (sampler.columns.codes >= 0).sum(1)[:, None, None]
         for step in range(steps // 8, steps):
             if step <= steps // 4:
                 state = state._replace(spread=torch.full_like(state.spread, STARTING_SPREAD))

@@ -216,3 +216,58 @@ def test_lookup_and_bins_format_1_still_load():
     bins, state = ts.SoftBins(1, 2), {"edges": [[1.0]], "log_width": [math.log(2)], "centre": [3.0], "scale": [4.0]}
     bins.load_state_dict({key: tensor(value) for key, value in state.items()})
     assert_close(bins(tensor([15.0])), tensor([[-1.0, 1]]).sigmoid())
+
+
+def load(layer, state):
+    layer.load_state_dict({name: tensor(value) for name, value in state.items()})
+    return layer
+
+
+def test_ensemble_format_1_still_loads():
+    tree = {"tree.order": [0, 1], "tree.spans": [[0, 1, 2]]}
+    first, second = (
+        tree | {"weight": [[1.0]], "bias": [0.5]},
+        tree | {"tree.order": [1, 0], "weight": [[3.0]], "bias": [0.0]},
+    )
+    members = {
+        f"members.{n}.{name}": value for n, member in enumerate([first, second]) for name, value in member.items()
+    }
+    layer = load(ts.StickBreakingEnsemble(1, 2, trees=2), tree | members)
+    assert_close(layer(torch.ones(1)), tensor([-0.75, 0]).log_softmax(0))
+
+
+UNITS = {"x_low": [-2.0], "x_high": [2.0], "y_centre": 10.0, "y_scale": 2.0, "floor": 0.75}
+
+
+def test_linear_density_format_1_still_loads():
+    state = {"sticks": [math.log(3)], "reach_logits": [0.0], "loc": [[0.0, 4], [8, 8]], "log_scale": [[0.0]]}
+    density = load(ts.LinearTuckerDensity(1, 2, equal_variances=True), UNITS | state)(torch.zeros(1))
+    assert_close([density.mean, density.scale], [tensor(10 + 2 * (0.75 * 1 + 0.25 * 8)), torch.full((4,), 2.5)])
+
+
+def test_tensor_density_format_1_still_loads():
+    layer = ts.ConditionalTensorDensity(1, rank=2, components=3)
+    selector = {f"selector.{name}": value.tolist() for name, value in layer.selector.state_dict().items()}
+    of_each = {
+        "edges": [[0.5]],
+        "log_width": [0.0],
+        "grouping": [[[0.0] * 2] * 3],
+        "loc": [0.0, 4],
+        "slope": [[2.0], [0]],
+    }
+    of_each |= {"log_scale": [0.0, 0], "curve": [[1.0] + [0] * 11]}
+    state = {"sticks": [0.0, 0], "trend": [[3.0, 0, 0]], "is_continuous": [True], "x_centre": [1.0], "x_scale": [4.0]}
+    state |= {"x_cuts": [[-1.0, 1]], "y_cuts": [-2.0, -1, 1, 2], "selector.selection": [[[9.0, 0]]]}
+    load(layer, UNITS | selector | state | {name: [value] * 3 for name, value in of_each.items()})
+    curve = math.cos(math.pi / (1 + math.exp(-1.3 * 0.5))) / (1 + 1 / 16)
+    assert_close(layer(tensor([3.0])).mean, tensor(10 + 2 * (3 * 0.5 + curve + (2 * 0.5 + 4) / 2)))
+
+
+@pytest.mark.parametrize("kind", [ts.Parafac, ts.SimplexFactorModel])
+def test_joint_format_1_still_loads(kind):
+    probs = [[[[0.9, 0.1], [1.0, 0]], [[0.1, 0.9], [1.0, 0]]]]
+    model = load(
+        kind([2, 1], max_rank=2, draws=1),
+        {"levels": [2, 1], "weights": [[0.25, 0.75]], "probs": probs, "spread": [0.0]},
+    )
+    assert model([0, 0]).exp().item() == pytest.approx(0.3, abs=1e-6 if kind is ts.Parafac else 0.06)

@@ -118,7 +118,7 @@ def main() -> None:
         runs = [by_gradient_steps(tables(3), 800, batch, steps) for batch in (800, 400)]
         print_table(["tensors", "batch", "exactly the three", "error", "ms a step"], runs)
     if "wide" in args.only:
-        cases = [(20, True)] if args.quick else [(1500, False), (100_000, True)]
+        cases = [(20, True)] if args.quick else [(1300, False), (100_000, True)]
         runs = [planted_pair(*case, args.first_seed) for case in cases]
         print_table(["predictors", "visible alone", "found", "s", "the process's peak, GB"], runs)
 

@@ -25,7 +25,7 @@ docs: $(READY)
 # The GPU targets install nothing. They use PYTHON, which needs a CUDA build of torch, and pytest.
 test-gpu:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
-	$(PYTHON) -m pytest -q tests --gpu-only -m "not compiles"
+	$(PYTHON) -m pytest -q -rs tests --gpu-only -m "not compiles"
 
 bench-gpu:
 	PYTHONPATH=. $(PYTHON) examples/benchmarks/gpu.py

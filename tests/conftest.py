@@ -27,11 +27,17 @@ def pytest_addoption(parser):
     parser.addoption("--gpu-only", action="store_true", help="run only the tests that use CUDA")
 
 
-def pytest_ignore_collect(collection_path, config):
-    """A GPU machine need not have the packages that the other files import."""
-    if config.getoption("--gpu-only", False) and collection_path.suffix == ".py":
-        return "device" not in collection_path.read_text()
-    return None
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """A GPU machine need not have every package of the tests, so there a file that lacks one is skipped."""
+    report = yield
+    if (
+        collector.config.getoption("--gpu-only", False)
+        and report.failed
+        and "ModuleNotFoundError" in report.longreprtext
+    ):
+        report.outcome, report.longrepr = "skipped", (report.nodeid, 0, report.longreprtext.splitlines()[-1])
+    return report
 
 
 def pytest_collection_modifyitems(config, items):

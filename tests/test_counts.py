@@ -139,3 +139,9 @@ def test_the_chain_is_corn():
     logits, y = torch.randn(20, 4), torch.arange(20) % 5
     loss = ts.functional.stick_cross_entropy(logits, y, reduction="sum")
     assert_close(loss / (y + 1).clamp(max=4).sum(), coral.corn_loss(-logits, y, 5))
+
+
+def test_gibbs_takes_huge_collinear_columns():
+    start = 1.7e9 + 2.6e6 * torch.randn(60).double()
+    x, y = torch.stack([start, start + 60 * torch.rand(60)], 1), (start > 1.7e9 + 1e6).long()
+    assert ts.sample_regression_posterior(x, y, 2, draws=5, warmup=5, progress=False).log_probs(x).isfinite().all()

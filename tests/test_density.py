@@ -165,3 +165,30 @@ def test_sizes_past_the_limits_are_refused():
         ts.ConditionalTensorDensity(50, max_features=20)
     with pytest.raises(ValueError, match="at most 10"):
         ts.LinearTuckerDensity(11)
+
+
+def test_a_wild_response_and_a_missing_predictor():
+    x = torch.stack([torch.randn(300), torch.arange(300) % 2], 1)
+    y = 2 * x[:, 0] + 10 * x[:, 1] + 0.3 * torch.randn(300)
+    layer = small([0, 2]).fit(x, y.index_fill(0, torch.tensor(0), -9999), progress=False)
+    assert layer(x).log_prob(y).mean() > -0.35
+    low, high = layer(np.ma.masked_array([0, 0], [0, 1])).interval()
+    assert low < 0 < 10 < high
+
+
+@pytest.mark.parametrize("make", [lambda: small(1), lambda: ts.LinearTuckerDensity(1)])
+def test_a_response_that_float32_cannot_resolve_is_refused(make):
+    layer, x = make(), torch.randn(20, 1)
+    before = layer(x).mean
+    with pytest.raises(ValueError, match="wider dtype"):
+        layer.init_scales(5 * x, 1e9 + x[:, 0].double())
+    assert_close(layer(x).mean, before)
+
+
+@pytest.mark.parametrize("other", [lambda: small([3, 3]), lambda: small(2, components=3)])
+def test_a_state_that_does_not_fit_changes_nothing(other):
+    layer, x = shaken(small(2)), torch.randn(5, 2)
+    before = layer(x).mean
+    with pytest.raises(RuntimeError, match="does not fit"):
+        layer.load_state_dict(other().state_dict())
+    assert_close(layer(x).mean, before)

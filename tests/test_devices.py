@@ -24,7 +24,7 @@ def tree_search(x, y):
     head = ts.StickBreakingHead(4, 4096, tree=ts.StickTree.from_features(x, y, 4096), device=x.device)
     head.init_bias(y.bincount(minlength=4096) * 1000)
     head.sample(x)
-    optimizer = torch.optim.Adam(head.parameters(), 0.1)
+    optimizer = torch.optim.Adam(head.parameters(), 0.1, fused=True)
     for _ in range(60):
         optimizer.zero_grad()
         head(x, y).backward()

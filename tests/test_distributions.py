@@ -167,6 +167,7 @@ def test_ordered_classes(order):
         (lambda: sd.exchangeable_prior(TREE, 0), "positive"),
     ],
 )
-def test_bad_arguments_are_named(call, message):
+def test_bad_arguments_are_named(call, message, monkeypatch):
+    monkeypatch.setattr(td.Distribution, "_validate_args", True)  # torch.compile turns it off for the whole process
     with pytest.raises(ValueError, match=message):
         call()

@@ -87,3 +87,47 @@ def test_a_failure_leaves_the_model_usable(tmp_path):
     with pytest.raises(IndexError):
         model(TOKENS + WORDS, labels=TOKENS[:, 0])
     assert model(TOKENS).loss is None
+
+
+SMALL = {
+    "vocab_size": WORDS,
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "task", "options", "labels"),
+    [
+        ("Bert", "MaskedLM", {}, TOKENS),
+        ("Llama", "SequenceClassification", {"pad_token_id": 35}, torch.tensor([0, 1, 1, 0])),
+        (
+            "Mixtral",
+            "CausalLM",
+            {"num_key_value_heads": 1, "output_router_logits": True, "router_aux_loss_coef": 0.5},
+            TOKENS,
+        ),
+    ],
+)
+def test_other_models_keep_their_loss(family, task, options, labels, tmp_path):
+    kind = getattr(transformers, f"{family}For{task}")
+    model = kind(kind.config_class(**SMALL, **options)).eval()
+    before = model(TOKENS, labels=labels).loss
+    hf.replace_head(model)
+    model.save_pretrained(tmp_path)
+    assert_close(
+        [each(TOKENS, labels=labels).loss for each in (model, hf.from_pretrained(kind, tmp_path))], [before] * 2
+    )
+
+
+def test_what_a_head_cannot_stand_in_for_is_refused():
+    for kind in (transformers.CohereForCausalLM, transformers.BertForQuestionAnswering):
+        with pytest.raises(ValueError, match="scores as they are"):
+            hf.replace_head(kind(kind.config_class(**SMALL)))
+    with pytest.raises(ValueError, match="only the default head"):
+        hf.replace_head(translator(), bayesian=True)
+    hf.replace_head(model := classifier())
+    with pytest.raises(ValueError, match="several labels"):
+        model(TOKENS, labels=torch.ones(4, 3))

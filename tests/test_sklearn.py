@@ -1,5 +1,7 @@
 """The scikit-learn estimators."""
 
+from decimal import Decimal
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -74,3 +76,19 @@ def test_a_failed_fit_leaves_the_old_one():
     pd.testing.assert_frame_equal(model.uncertainty(x[::9]), before)
     assert before.index.equals(x[::9].index)
     assert model.uncertainty(x * 10).ood.median() > before.ood.median()
+
+
+DAYS = pd.Series(pd.date_range("2020-01-01", periods=120, unit="s"))
+ORDERED = {
+    "dates": DAYS.dt.date,
+    "periods": DAYS.dt.to_period("D"),
+    "decimals": pd.Series([Decimal(n) / 7 for n in range(120)]),
+    "float16": pd.Series(np.arange(120, dtype=np.float16)),
+    "mostly the largest": pd.Series(np.minimum(np.arange(120), 24) + 0.5),
+}
+
+
+@pytest.mark.parametrize("column", ORDERED.values(), ids=ORDERED)
+def test_ordered_columns_keep_their_order(column):
+    frame, labels = column.to_frame("a"), np.arange(120) < 24
+    assert TensorClassifier(num_tensors=1).fit(frame[::2], labels[::2]).score(frame[1::2], labels[1::2]) > 0.95

@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import LOSS_CASES, assert_same_function, both_sticks, loss_case, random_head
+from torch._dynamo.testing import AotEagerAndRecordGraphs
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -192,8 +193,10 @@ def test_the_kernels_stay_in_one_compiled_graph(node, sticks, device):
         )
 
     torch.compiler.reset()
-    compiled = torch.compile(everything, fullgraph=True, backend="aot_eager")
+    backend = AotEagerAndRecordGraphs()
+    compiled = torch.compile(everything, fullgraph=True, backend=backend)
     assert_same_function(compiled(x, target), everything(x, target), [x, *head.parameters()])
+    assert ("sweep_chain" if head.tree.is_chain else "walk_paths") in backend.fw_graphs[0].code
 
 
 def gaussians(device):
@@ -228,5 +231,7 @@ def test_the_few_shot_head_tours_its_classes_as_in_plain_torch(device):
 @pytest.mark.parametrize("capability", ["80", "90"])
 def test_every_kernel_compiles_without_atomics(capability):
     command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), capability]
-    printed = subprocess.check_output(command, text=True, env={**os.environ, "TRITON_INTERPRET": "0"})
+    printed = subprocess.check_output(
+        command, text=True, env={**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": str(Path(__file__).parents[1])}
+    )
     assert set(printed.split()) == {"_walk", "_sum", "_sum_chunk", "_scan", "_charge", "_spline", "_mixture", "_tour"}

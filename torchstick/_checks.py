@@ -17,11 +17,12 @@ Data: TypeAlias = Tensor | NDArray[Any] | Sequence[Any]
 
 
 def as_tensor(name: str, value: Data, device: torch.device | None = None) -> Tensor:
-    """A tensor as it is; anything else that NumPy can read, copied to ``device``."""
+    """A tensor as it is; anything else that NumPy can read, copied to ``device``. Masked values become NaN."""
     if not isinstance(value, Tensor):
-        array = np.array(value, order="C")
+        array = np.array(value.astype(float).filled(np.nan) if np.ma.is_masked(value) else value, order="C")  # type: ignore[union-attr]
         if array.dtype.kind not in "biuf":
-            raise TypeError(f"{name} must hold numbers, got {type(value).__name__} of dtype {array.dtype}")
+            hint = "; write a missing value as NaN" if array.dtype == object else ""
+            raise TypeError(f"{name} must hold numbers, got {type(value).__name__} of dtype {array.dtype}{hint}")
         return torch.from_numpy(array).to(device)
     if value.is_complex():
         raise TypeError(f"{name} must be real, got dtype {value.dtype}")
@@ -116,6 +117,21 @@ def check_positive(name: str, value: float) -> float:
     if not 0 < float(value) < math.inf:
         raise ValueError(f"{name} must be positive and finite, got {value}")
     return float(value)
+
+
+def check_level(level: float) -> None:
+    if not 0 < level < 1:
+        raise ValueError(f"level must be between 0 and 1, got {level}")
+
+
+def check_saved(module: torch.nn.Module, state_dict: dict[str, Any], prefix: str, **same: Tensor) -> None:
+    """Refuse, before anything is copied, a state with other shapes or with other values of the ``same`` tensors."""
+    for name, own in [*module.named_parameters(), *module.named_buffers()]:
+        saved = state_dict.get(prefix + name, own)
+        if saved.shape != own.shape or (name in same and not saved.is_meta and not saved.cpu().equal(same[name])):
+            raise RuntimeError(
+                f"cannot load {type(module).__name__}: the saved {name} does not fit; it had other levels or sizes"
+            )
 
 
 def check_linear(linear: object) -> None:

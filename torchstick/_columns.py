@@ -1,5 +1,6 @@
 """A pandas column as codes of levels."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,9 +31,10 @@ class Bins:
 
     def encode(self, values: pd.Series) -> NDArray[np.intp]:
         codes, present = np.full(len(values), MISSING), values.notna().to_numpy()
+        known = _ordered(values[present])
         try:
-            codes[present] = self.edges.searchsorted(values[present].infer_objects())
-        except (TypeError, ValueError) as error:
+            codes[present] = sum((known > edge).to_numpy(int) for edge in self.edges)
+        except TypeError as error:
             raise TypeError(
                 f"column {values.name!r} must hold {self.edges.dtype} as in fit, got {values.dtype}"
             ) from error
@@ -43,16 +45,27 @@ Column = Levels | Bins
 
 
 def read_column(values: pd.Series, max_levels: int, bins: int) -> Column:
-    values = values.dropna().infer_objects()
-    counts, kind = values.astype(object).value_counts(sort=False), values.dtype.kind
+    values = _ordered(values.dropna())
+    counts, kind = Counter(values.astype(object)), values.dtype.kind
     is_measured = kind in "mM" or (kind == "f" and (values != values.round()).any())
-    if len(values) and (is_measured or (kind in "iuf" and len(counts) > max_levels)):
-        ordered = values.sort_values().to_numpy()
-        edges = np.unique(ordered if len(counts) <= bins else ordered[len(ordered) * np.arange(1, bins) // bins])
-        edges = pd.Index(edges[edges < ordered[-1]])
-        return Bins(edges, [*(f"≤ {edge}" for edge in edges), f"> {edges[-1]}" if len(edges) else OTHER])
-    known = sorted(counts.index, key=None if kind in "biuf" else str)
+    if len(counts) > 1 and (is_measured or (kind in "iuf" and len(counts) > max_levels)):
+        ordered = pd.Index(values).sort_values()
+        below_largest = ordered.searchsorted(ordered[-1]) - 1
+        places = np.arange(len(ordered)) if len(counts) <= bins else len(ordered) * np.arange(1, bins) // bins
+        edges = ordered[np.minimum(places, below_largest)].unique()
+        return Bins(edges, [*(f"≤ {edge}" for edge in edges), f"> {edges[-1]}"])
+    known = sorted(counts, key=None if kind in "biuf" else str)
     if len(known) > max_levels:
-        known.sort(key=lambda level: -counts.loc[level])
+        known.sort(key=lambda level: -counts[level])
     names = known if 0 < len(known) <= max_levels else [*known[: max_levels - 1], OTHER]
-    return Levels(pd.Index(known, dtype=object), names)
+    return Levels(pd.Index(known, dtype=object, tupleize_cols=False), names)
+
+
+def _ordered(values: pd.Series) -> pd.Series:
+    """Numbers and dates in a dtype of their own, however they came. There must be no missing value."""
+    kind = pd.api.types.infer_dtype(values)
+    if kind in ("decimal", "floating", "mixed-integer-float"):
+        return values.astype(float)
+    if kind == "period":
+        return values.infer_objects().dt.to_timestamp()
+    return pd.to_datetime(values) if kind == "date" else values.infer_objects()

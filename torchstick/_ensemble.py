@@ -1,11 +1,12 @@
 """Linear sticks on several trees, as one layer."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ._checks import Data, as_features, check_size
+from ._checks import Data, as_features, check_saved, check_size
 from ._head import StickBreakingHead
 from ._kernels.reference import in_blocks, without_padding
 from ._likelihood import charge
@@ -80,6 +81,15 @@ class StickBreakingEnsemble(OutputLayer):
             return charge(targets[block].class_mass(self.num_classes, log_probs.dtype), -log_probs)
 
         return targets.reduce(in_blocks(losses, rows, len(self.members) * self.num_classes))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        saved = sum(key.startswith(prefix + "members.") and key.endswith(".weight") for key in state_dict)
+        if saved not in (0, len(self.members)):
+            raise RuntimeError(
+                f"cannot load StickBreakingEnsemble: the saved one has {saved} trees, not {len(self.members)}"
+            )
+        check_saved(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _log_probs(self, x: Tensor) -> Tensor:
         return torch.stack([member(x) for member in self.members]).mean(0).log_softmax(-1)

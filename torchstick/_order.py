@@ -55,6 +55,7 @@ def order_sensitivity(layer: Layer, x: Data, target: Data | None = None, *, orde
         check_size("the number of rows", x.numel() // layer.in_features)
         targets = read_targets(layer(x).exp() if target is None else target, x.shape[:-1], layer.tree)
         mass, rows = targets.class_mass(layer.num_classes, torch.float64), x.reshape(-1, layer.in_features).double()
+        check_size("the number of rows with a target", int(mass.any(1).sum()))
         own = _refit(layer, rows, mass, torch.arange(layer.num_classes, device=x.device))
         distance, changed = torch.zeros_like(own[:, 0]), torch.zeros_like(own[:, 0])
         for order in shuffles(layer.num_classes, check_size("orders", orders)):

@@ -44,6 +44,11 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def is_exporting() -> bool:
+    """``torch.compiler.is_exporting()``, which in torch 2.11 is also true under ``torch.compile``."""
+    return torch.compiler._is_exporting_flag
+
+
 def is_traced() -> bool:
     """Whether the call is being recorded or transformed, so that it cannot branch on values."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing() or is_transformed()  # type: ignore[attr-defined]
@@ -58,7 +63,7 @@ def uses_triton(*tensors: Tensor) -> bool:
     """Whether the kernels can take these. They work in float32, and have no form for export or for ``torch.func``."""
     if tensors[0].device.type != TRITON_DEVICE or is_transformed():
         return False
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+    if is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
         return False
     return all(tensor.numel() > 0 and tensor.dtype != torch.float64 for tensor in tensors)
 
@@ -79,6 +84,6 @@ def _kept_constant(table: Table, dtype: torch.dtype, device: torch.device) -> Te
 def row_blocks(rows: int, size: int) -> list[slice]:
     """Slices of ``size`` rows that cover ``rows``. No rows make one empty block, and so does any number in export."""
     size = max(size, 1)
-    if torch.compiler.is_exporting() or rows <= size:
+    if is_exporting() or rows <= size:
         return [slice(None)]
     return [slice(start, start + size) for start in range(0, rows, size)]

@@ -50,7 +50,8 @@ def replace_head(
     config = model.config
     if getattr(config, "problem_type", None) in ("regression", "multi_label_classification"):
         raise ValueError(f"a head needs one class for each row, got problem_type={config.problem_type!r}")
-    name = name or getattr(config, "torchstick", {}).get("name") or _name_of(model, model.get_output_embeddings())
+    earlier = next((module for module in model.modules() if isinstance(module, Head)), None)
+    name = name or _name_of(model, earlier or model.get_output_embeddings())
     current = None if name is None else model.get_submodule(name)
     # The new head is made aside, so that bad options leave the model as it was.
     if isinstance(current, Head):
@@ -69,8 +70,14 @@ def replace_head(
     else:
         head = replace_last_linear(aside, tree=tree, **options)
 
+    unties = getattr(head, "weight", None) is not linear.weight and model.get_output_embeddings() is current
+    if unties and config.is_encoder_decoder:
+        raise ValueError(
+            "an encoder-decoder ties more than its head to the embeddings, so it takes only the default head"
+        )
+    head.__dict__["_pools"] = _pools_after(model, current)
     put_in_place(model, current, head.train(current.training))
-    if getattr(head, "weight", None) is not linear.weight and model.get_output_embeddings() is head:
+    if unties:
         config.tie_word_embeddings = False
         model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
     config.torchstick = {"name": name, "bayesian": bayesian, **options, "sticks": head.sticks}
@@ -84,11 +91,9 @@ def replace_head(
 @torch.no_grad()
 def head_features(model: Any, batch: Mapping[str, Any]) -> Tensor:
     """What the head sees of a tokenized ``batch``, for a Bayesian ``fit`` or ``uncertainty``, or to build a tree."""
-    seen: list[Tensor] = []
-    with _head(model).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]), prepend=True):
-        _head(model).__dict__["_call"] = _Call(skips_logits=model.can_generate())
-        model(**{key: value for key, value in batch.items() if key != "labels"})
-    return seen[0]
+    call = _head(model).__dict__["_call"] = _Call(skips_logits=model.can_generate())
+    model(**{key: value for key, value in batch.items() if key != "labels"})
+    return _scored(model, call.features, batch.get("input_ids"))
 
 
 def from_pretrained(model_class: Any, folder: str | PathLike[str], **options: Any) -> Any:
@@ -119,10 +124,8 @@ def from_pretrained(model_class: Any, folder: str | PathLike[str], **options: An
     if others := sorted(key for key in unloaded if not key.startswith(prefix)):
         raise ValueError(f"the model in {str(folder)!r} does not fit {type(model).__name__}: {', '.join(others)}")
     head = replace_head(model, **model.config.torchstick)
-    state = (
-        {"weight": head.weight} if head.sticks == "coupled" and isinstance(head, StickBreakingHead) else {}
-    )  # if tied
-    for file in files:
+    state = dict(head.named_parameters()) if head.sticks == "coupled" and isinstance(head, StickBreakingHead) else {}
+    for file in files:  # tied tensors are saved under their other names, and are in place already
         with safe_open(file, "pt") as tensors:
             keys = [key for key in tensors.keys() if key.startswith(prefix)]  # noqa: SIM118
             state |= {key.removeprefix(prefix): tensors.get_tensor(key) for key in keys}
@@ -137,7 +140,8 @@ class _Call:
     skips_logits: bool
     labels: Tensor | None = None
     items: Tensor | int | None = None  # Trainer's count of the labels in all the accumulated batches
-    features: Tensor | None = None
+    tokens: Tensor | None = None
+    features: Any = None
 
 
 def _take_labels(model: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -147,7 +151,12 @@ def _take_labels(model: Any, args: tuple[Any, ...], keywords: dict[str, Any]) ->
     is_causal = model.can_generate() and not needs_labels
     if is_causal:
         labels = keywords.get("shift_labels", F.pad(labels[..., 1:], (0, 1), value=-100))
-    _head(model).__dict__["_call"] = _Call(is_causal and model.training, labels, keywords.get("num_items_in_batch"))
+    _head(model).__dict__["_call"] = _Call(
+        is_causal and model.training,
+        labels,
+        keywords.get("num_items_in_batch"),
+        args[0] if args else keywords.get("input_ids"),
+    )
     return args, keywords if needs_labels else {**keywords, "labels": None}
 
 
@@ -163,15 +172,53 @@ def _add_loss(model: Any, _: tuple[Any, ...], output: Any) -> Any:
     call = head.__dict__.pop("_call", None)
     if output is None or call is None or call.labels is None:
         return output
-    rows = call.features.shape[:-1]
-    labels = call.labels.to(call.features.device)
+    features = _scored(model, call.features, call.tokens)
+    rows, labels = features.shape[:-1], call.labels.to(features.device)
+    if labels.is_floating_point() and model.config.problem_type != "single_label_classification":
+        raise ValueError("Transformers reads float labels as several labels a row; for soft targets, set problem_type")
     labels = labels.reshape(rows) if labels.numel() == rows.numel() else labels
-    loss = (
-        head(call.features, labels) if call.items is None else head(call.features, labels, reduction="sum") / call.items
-    )
+    loss = head(features, labels) if call.items is None else head(features, labels, reduction="sum") / call.items
+    if getattr(output, "aux_loss", None) is not None:  # a mixture of experts' load balancing
+        loss = loss + model.router_aux_loss_coef * output.aux_loss.to(loss.device)
     if isinstance(output, tuple):
         return (loss, *output[model.config.is_encoder_decoder :])
     return type(output)(**{**output, "loss": loss, **({"logits": None} if call.skips_logits else {})})
+
+
+def _scored(model: Any, features: Tensor, tokens: Tensor | None) -> Tensor:
+    """A decoder that classifies sends every position through its head, and keeps the last that is not padding."""
+    if not _head(model).__dict__["_pools"]:
+        return features
+    if tokens is None or model.config.pad_token_id is None:
+        return features[:, -1]
+    last = ((tokens != model.config.pad_token_id) * torch.arange(tokens.shape[1], device=tokens.device)).argmax(1)
+    return features.take_along_dim(last.to(features.device)[:, None, None], 1)[:, 0]
+
+
+@torch.no_grad()
+def _pools_after(model: Any, layer: nn.Module) -> bool:
+    """Whether the model keeps one position of what ``layer`` returns. It must not change the values."""
+    if model.main_input_name != "input_ids":
+        return False
+    marks: list[Tensor] = []
+
+    def mark(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+        marks.append(torch.linspace(-50, 50, output.shape[-1], device=output.device).to(output).expand_as(output))
+        return marks[-1].clone()
+
+    tokens = torch.ones(1, 2, dtype=torch.long, device=model.device)
+    inputs = {"input_ids": tokens, **({"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {})}
+    with (
+        layer.register_forward_hook(mark),
+        torch.random.fork_rng([model.device] if model.device.type == "cuda" else []),
+    ):
+        logits = model(**inputs, return_dict=True).get("logits")
+    if not marks or logits is None or logits.shape[-1] != marks[0].shape[-1] or not (logits == marks[0]).all():
+        raise ValueError(
+            f"{type(model).__name__} does not return its last layer's scores as they are, "
+            "as when it scales or caps them, so a head cannot take that layer's place"
+        )
+    return logits.ndim < marks[0].ndim
 
 
 def _head(model: Any) -> Head:

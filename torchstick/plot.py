@@ -27,6 +27,7 @@ def tree(tree: StickTree, probs: Data, names: Sequence[str] | None = None, *, ax
         raise ValueError(f"tree must have 2 to {MOST_DRAWN_CLASSES} classes to be drawn, got {tree.num_classes}")
     probs = _read("probs", probs, tree.num_classes)
     check_masses("probs", probs)
+    probs = probs / probs.sum()
     masses = torch.stack(branch_sum(tree, probs), 1).numpy()
     x, height = np.append(np.zeros(tree.num_sticks), tree._position), np.zeros(2 * tree.num_sticks + 1)
     children = tree._children.numpy()
@@ -69,7 +70,8 @@ def risk_coverage(
 
 
 def inclusion(probabilities: Data, names: Sequence[str] | None = None, *, ax: Axes | None = None) -> Axes:
-    """``(p,)`` inclusion probabilities along the predictors. Those above a half are named."""
+    """``(p,)`` probabilities along the predictors. Those above a half are named, by default by a Series' index."""
+    names = list(probabilities.keys()) if names is None and hasattr(probabilities, "keys") else names
     values, ax = _read("probabilities", probabilities, None).numpy(), ax or plt.gca()
     labels = _names(names, len(values))
     ax.vlines(range(len(values)), 0, values, linewidth=max(1, min(6, 200 / max(len(values), 1))))

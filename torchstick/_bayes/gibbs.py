@@ -126,24 +126,33 @@ def sample_regression_posterior(
         kept = weights.new_empty(chains, draws, *weights.shape[1:])
         for step in trange(-warmup, draws, desc="Gibbs", leave=False, disable=not progress):
             weights = kept[:, max(step, 0)] = chain.step(weights)
+        kept = kept @ chain.basis.T
     return RegressionPosterior(tree, kept[..., :features], kept[..., features:].sum(-1))
 
 
 class _Gibbs:
-    """Steps of ``(chains, S, F)`` weights, for ``(N, F)`` inputs and the ``(S, N)`` counts that go each way."""
+    """Steps of ``(chains, S, F)`` weights, for ``(N, F)`` inputs and the ``(S, N)`` counts that go each way.
+
+    The weights are in a ``basis`` that whitens the root's posterior, so collinear inputs keep their precision.
+    """
 
     def __init__(
         self, inputs: Tensor, left: Tensor, right: Tensor, prior: Prior, generator: torch.Generator | None
     ) -> None:
-        self.inputs, self.generator = inputs, generator
-        self.reached = (left + right).flatten().nonzero()[:, 0]
-        self.trials = (left + right).flatten()[self.reached]
-        self.prior_precision = (-2 * prior.log_scale).exp().expand(len(left), inputs.shape[1])
-        self.shift = self.prior_precision * prior.mean + (left - right) / 2 @ inputs
+        trials, precision = left + right, (-2 * prior.log_scale).exp().expand(len(left), inputs.shape[1])
+        factor = torch.linalg.qr(
+            torch.cat([inputs * trials[0, :, None].sqrt(), precision[0].sqrt().diag()]), mode="r"
+        ).R
+        self.basis = torch.linalg.solve_triangular(factor, torch.ones_like(factor[0]).diag(), upper=True)
+        self.inputs, self.generator = inputs @ self.basis, generator
+        self.reached = trials.flatten().nonzero()[:, 0]
+        self.trials = trials.flatten()[self.reached]
+        self.prior_precision = (self.basis.T * precision[:, None]) @ self.basis
+        self.shift = (precision * prior.mean) @ self.basis + (left - right) / 2 @ self.inputs
 
     def start(self, chains: int) -> Tensor:
         """Log-odds of unit spread: wider than a posterior, and not so wide that they saturate."""
-        spread = self.inputs.square().mean(0).nan_to_num() * self.inputs.shape[1] + self.prior_precision
+        spread = self.inputs.square().mean(0).nan_to_num() * self.inputs.shape[1] + self.prior_precision[0].diag()
         return self._noise(self.shift.expand(chains, -1, -1)) / spread.sqrt()
 
     def step(self, weights: Tensor) -> Tensor:
@@ -151,7 +160,7 @@ class _Gibbs:
         tilts = logits.flatten(1).index_select(1, self.reached)
         omega = draw(self.trials.expand_as(tilts).flatten().float(), tilts.flatten().float(), self.generator)
         omega = logits.zero_().flatten(1).index_copy_(1, self.reached, omega.view_as(tilts).double()).view_as(logits)
-        precision = self.prior_precision.diag_embed()
+        precision = self.prior_precision
         for rows in row_blocks(len(self.inputs), BLOCK_VALUES // weights.numel()):
             precision = precision + (omega[..., None, rows] * self.inputs[rows].T) @ self.inputs[rows]
         factor = torch.linalg.cholesky(precision)

@@ -96,7 +96,8 @@ class _Bags:
         }
 
     def train(self) -> Candidate:
-        optimizer = torch.optim.Adam([value.requires_grad_() for value in self.values.values()], RATE, (0.9, 0.99))
+        unknowns = [value.requires_grad_() for value in self.values.values()]
+        optimizer = torch.optim.Adam(unknowns, RATE, (0.9, 0.99), fused=True)
         rows, waited = len(self.y), 0
         best = self._candidate()
         for step in range(1, MOST_STEPS + 1):

@@ -1,13 +1,20 @@
 """What the density layers share: units, the two calls, and the loss."""
 
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
 import torch
 from torch import Tensor, nn
 
-from .._checks import Data, as_tensor, check_choice, check_size, check_values
-from .._runtime import full_precision, wide_dtype, widen
+from .._checks import Data, as_tensor, check_choice, check_saved, check_size, check_values
+from .._runtime import full_precision, outside_autograd, wide_dtype, widen
 from ..distributions import GaussianMixture
 from .kernels import LEAST_SCALE, Mixture
 from .scales import read_response
+
+Layer = TypeVar("Layer", bound="DensityLayer")
 
 
 class DensityLayer(nn.Module):
@@ -62,6 +69,28 @@ class DensityLayer(nn.Module):
         x, shape = self._read(x)
         check_size("the number of rows", len(x), 2)
         return x.detach().double(), read_response("y", y, shape, x.device).detach().double()
+
+    @contextmanager
+    def _draft(self: Layer) -> Iterator[Layer]:
+        """A copy to work on, which replaces the layer's state only if nothing fails."""
+        with outside_autograd(self.floor):
+            draft = copy.deepcopy(self)
+            yield draft
+        with torch.inference_mode(self.floor.is_inference()):
+            self.load_state_dict(draft.state_dict())
+
+    def _check_resolution(self, name: str, place: Tensor, scale: Tensor) -> None:
+        """``place`` is in the dtype that values near it are rounded to."""
+        if not (scale > 20 * torch.finfo(place.dtype).eps * place.abs()).all():
+            raise ValueError(f"{name} varies too little for {place.dtype} to resolve; centre it, or use a wider dtype")
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        check_saved(self, state_dict, prefix, **self._fixed())
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _fixed(self) -> dict[str, Tensor]:
+        """The buffers that the constructor's arguments set, on the CPU."""
+        return {}
 
     def _reset_units(self, low: float, high: float) -> None:
         self._store(x_low=low, x_high=high, y_centre=0, y_scale=1, floor=LEAST_SCALE)

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from tqdm import trange
 
-from .._checks import Data, as_tensor, check_size
+from .._checks import Data, as_tensor, check_level, check_size
 from .._mixing import draw_index, draw_log_weights
 from .._runtime import outside_autograd, row_blocks
 from .._tensor.cells import cell_totals
-from .._tensor.state import check_table_size
+from .._tensor.state import MOST_VALUES, check_table_size
 from ..distributions import GaussianMixture, LogitBeta
 from ..distributions._logit_beta import log_gamma
 from .linear import LOC_SCALE, LinearTuckerDensity, linear_mixture
@@ -43,7 +43,9 @@ class LinearTuckerPosterior:
     def distributions(self, x: Data) -> GaussianMixture:
         """The density under each draw, with batch shape ``(chains, draws, *)``."""
         x, shape = self._units._read(x)
-        check_table_size("these densities", "rows, chains, draws, kernels", len(x), self.draws.loc.numel())
+        check_table_size(
+            "these densities", "rows, chains, draws, kernels; pass fewer rows at a time", len(x), self.draws.loc.numel()
+        )
         parts = torch.broadcast_tensors(*linear_mixture(self._units._unit(x), *self.draws))
         return GaussianMixture(*(part.reshape(*part.shape[:2], *shape, part.shape[3]) for part in parts))
 
@@ -56,10 +58,15 @@ class LinearTuckerPosterior:
     def band(
         self, x: Data, statistic: Callable[[GaussianMixture], Tensor], level: float = 0.95
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The posterior mean of a statistic, such as ``lambda density: density.cdf(259)``, and its credible limits."""
-        if not 0 < level < 1:
-            raise ValueError(f"level must be between 0 and 1, got {level}")
-        values = statistic(self.distributions(x)).flatten(0, 1)
+        """The posterior mean of a statistic, such as ``lambda density: density.cdf(259)``, and its credible limits.
+
+        It is called on :meth:`distributions` of a block of rows at a time.
+        """
+        check_level(level)
+        rows, shape = self._units._read(x)
+        blocks = row_blocks(len(rows), MOST_VALUES // (4 * self.draws.loc.numel()))
+        values = torch.cat([statistic(self.distributions(rows[block])).flatten(0, 1) for block in blocks], 1)
+        values = values.view(len(values), *shape, *values.shape[2:])
         return values.mean(0), values.quantile((1 - level) / 2, 0), values.quantile((1 + level) / 2, 0)
 
     def __repr__(self) -> str:

@@ -73,7 +73,10 @@ class LinearTuckerDensity(DensityLayer):
         x, y = self._read_rows(x, y)
         (low, _, high, _), scale = spread_of(x), y.std() if y.std() > 0 else y.new_ones(())
         high = high.where(high > low, low + low.abs().clamp(min=1))
-        self._store(x_low=low, x_high=high, y_centre=y.mean(), y_scale=scale, floor=narrowest_kernel(y, scale))
+        with self._draft() as draft:
+            draft._store(x_low=low, x_high=high, y_centre=y.mean(), y_scale=scale, floor=narrowest_kernel(y, scale))
+            draft._check_resolution("x", draft.x_low, draft.x_high - draft.x_low)
+            draft._check_resolution("y", widen(draft.y_centre), draft.y_scale)
         return self
 
     def extra_repr(self) -> str:

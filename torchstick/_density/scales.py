@@ -33,6 +33,13 @@ def quantiles(values: Tensor, levels: list[float] | Tensor) -> Tensor:
     return values.sort(0).values.gather(0, ranks).nan_to_num(0)
 
 
+def tamed(y: Tensor) -> Tensor:
+    """Cut three times as far from the median as the 1% tails begin, so that a few wild values sway no fit."""
+    low, centre, high = quantiles(y[:, None], [0.01, 0.5, 0.99])
+    reach = 3 * torch.maximum(high - centre, centre - low)
+    return y.clamp(centre - reach, centre + reach) if reach > 0 else y
+
+
 def narrowest_kernel(y: Tensor, scale: Tensor) -> Tensor:
     """In units of ``scale``: half the usual gap between distinct responses, so that ties do not become spikes."""
     gaps = y.unique().diff()

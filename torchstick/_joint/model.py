@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from .._checks import Data, as_integers, check_size, check_values
+from .._checks import Data, as_integers, check_level, check_saved, check_size, check_values
 from .._output_layer import count_draws
 from .._runtime import full_precision, outside_autograd, row_blocks, widen
 from .._tensor.predictors import MISSING, indicators, level_mask, read_codes, read_levels
@@ -150,8 +150,7 @@ class JointModel(nn.Module):
 
     def dependence(self, level: float = 0.95) -> Dependence:
         """The strength of each pair's dependence, with central credible limits that hold ``level`` of the posterior."""
-        if not 0 < level < 1:
-            raise ValueError(f"level must be between 0 and 1, got {level}")
+        check_level(level)
         check_table_size("the draws of dependence", "draws, variables, variables", self.draws, *self.levels.shape * 2)
         parts = zip(widen(self.probs), widen(self.weights), 1 / (1 + widen(self.spread)), strict=True)
         with full_precision(self.probs):
@@ -187,9 +186,5 @@ class JointModel(nn.Module):
         return row_blocks(codes.shape[0], BLOCK_VALUES // max(self.probs[0, 0].numel(), self.weights.numel()))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        saved = {name: state_dict.get(prefix + name, own) for name, own in self.named_buffers()}
-        same_shapes = all(value.shape == getattr(self, name).shape for name, value in saved.items())
-        if same_shapes and (saved["levels"].is_meta or saved["levels"].cpu().equal(self._levels)):
-            return super()._load_from_state_dict(state_dict, prefix, *args)
-        args[-1].append(f"cannot load {type(self).__name__}: the saved one has other levels, max_rank or draws")
-        return None
+        check_saved(self, state_dict, prefix, levels=self._levels)
+        super()._load_from_state_dict(state_dict, prefix, *args)

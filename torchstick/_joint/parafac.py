@@ -1,6 +1,7 @@
 """A mixture of product distributions."""
 
 from collections.abc import Generator, Iterator
+from typing import Any
 
 import torch
 
@@ -46,6 +47,11 @@ class Parafac(JointModel):
 
     def _chain(self, sampler: Sampler, state: State, steps: int) -> Iterator[State]:
         return parafac_chain(sampler, state, steps)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        if (spread := state_dict.get(prefix + "spread")) is not None and not spread.is_meta and spread.any():
+            raise RuntimeError("cannot load Parafac: the saved model is a SimplexFactorModel")
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _parts(self) -> Iterator[Products]:
         yield Products((widen(self.weights).flatten() / self.draws).log(), widen(self.probs).flatten(0, 1))

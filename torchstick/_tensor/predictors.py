@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._checks import Data, as_integers, as_tensor, check_values
-from .._runtime import is_eager_cpu, row_blocks
+from .._runtime import is_eager_cpu, is_exporting, row_blocks
 
 MISSING = -1
 # The predictor of a slot that holds none.
@@ -106,7 +106,7 @@ def level_probabilities(x: Tensor, frequencies: Tensor) -> Tensor:
 def column_blocks(x: Tensor, width: int) -> list[slice]:
     """Blocks of the predictors of ``(N, p, *)`` values, whose indicators are made one at a time."""
     values = BLOCK_VALUES if is_eager_cpu(x) else 64 * BLOCK_VALUES
-    if torch.compiler.is_exporting():  # which leaves the number of rows open
+    if is_exporting():  # which leaves the number of rows open
         return [slice(None)]
     return row_blocks(x.shape[1], max(values // max(x.shape[0] * width, 1), 16))
 

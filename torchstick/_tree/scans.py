@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._runtime import LOG2_E, full_precision, is_eager_cpu, is_transformed
+from .._runtime import LOG2_E, full_precision, is_eager_cpu, is_exporting, is_transformed
 from .structure import StickTree
 
 # Stands in for log(0) where a difference of two such terms has to stay finite.
@@ -88,7 +88,7 @@ def branch_logsumexp(tree: StickTree, values: Tensor) -> tuple[Tensor, Tensor]:
         return left, right
     values = values.clamp(min=LOG_ZERO)
     # The ONNX form and the forward-mode derivative of logcumsumexp both underflow, and on the CPU it is slow.
-    delicate = is_eager_cpu(values) or torch.compiler.is_exporting() or is_transformed()
+    delicate = is_eager_cpu(values) or is_exporting() or is_transformed()
     if tree.is_chain and (tree.num_sticks <= 1 or not delicate):
         ordered = take(values, tree.order)
         later = ordered[..., 1:]

@@ -5,13 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from .._runtime import LOG2_E
+from .._runtime import LOG2_E, is_exporting
 
 
 def cdf(z: Tensor) -> Tensor:
     """Φ(z), with its relative precision kept in the lower tail."""
     value = torch.erfc(z * -math.sqrt(0.5)) / 2
-    if not torch.compiler.is_exporting():
+    if not is_exporting():
         return value
     # ONNX has only erf, so the tail comes from Laplace's continued fraction.
     fraction = far = -z.clamp(max=-3)

@@ -32,6 +32,8 @@ class StickBreakingCategorical(Categorical):
     def __init__(self, logits: Tensor, tree: StickTree | None = None, validate_args: bool | None = None) -> None:
         self.stick_logits = as_floats("logits", logits)
         self.tree = tree
+        if self.stick_logits.shape[:-1].numel() == 0:  # torch cannot validate an empty batch
+            validate_args = False
         super().__init__(logits=log_stick_breaking(self.stick_logits, tree=tree), validate_args=validate_args)
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> "StickBreakingCategorical":

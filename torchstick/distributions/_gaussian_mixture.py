@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Categorical, MixtureSameFamily, Normal
 
-from .._checks import Data, as_operands, as_tensor, check_values
+from .._checks import Data, as_operands, as_tensor, check_level, check_values
 
 BISECTIONS = 60
 
@@ -55,6 +55,7 @@ class GaussianMixture(MixtureSameFamily):
 
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
         """The central interval that holds this share of the mass."""
+        check_level(level)
         return self.icdf((1 - level) / 2), self.icdf((1 + level) / 2)
 
     def _read(self, value: Data | float) -> Tensor:

@@ -48,7 +48,7 @@ class StickBreakingMultinomial(Distribution):
         self._log_probs = log_stick_breaking(logits.double(), tree=tree).expand(*shape, -1)
         self.total_count, self.logits, self.tree = total.expand(shape), logits.expand(*shape, -1), tree
         self._dtype = wide_dtype(logits.dtype)
-        super().__init__(shape, self._log_probs.shape[-1:], validate_args)
+        super().__init__(shape, self._log_probs.shape[-1:], validate_args if shape.numel() else False)
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> StickBreakingMultinomial:
         return StickBreakingMultinomial(

@@ -78,7 +78,7 @@ def main() -> None:
     text = " ".join(gzip.decompress((args.data / "austen.txt.gz").read_bytes()).decode().split())
     blocks = torch.tensor(tokenizer(text, verbose=False).input_ids).unfold(0, LENGTH, LENGTH)
     blocks = blocks[torch.randperm(len(blocks))]
-    held_out, for_head, steps = (4, 4, 1) if args.quick else (64, 2000, 60)
+    held_out, for_head, steps = (4, 4, 1) if args.quick else (64, 1500, 40)
     test, train = blocks[:held_out], blocks[held_out:]
 
     model = copy.deepcopy(original)

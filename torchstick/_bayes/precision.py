@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -109,9 +108,6 @@ class Full:
         padded = self.value.clone()
         padded.diagonal(dim1=1, dim2=2).mul_(1 + 1e-14 * padded.shape[1])
         return _invert_upper(torch.linalg.cholesky(padded, upper=True))
-
-
-Precision: TypeAlias = Diagonal | Full
 
 
 def _invert_upper(triangles: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from .._runtime import uses_triton, wide_dtype
 from .._targets import read_targets
 from .._tree.scans import paths
 from .._tree.structure import StickTree
+from . import linalg
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ def _similar_order(means: Tensor, counts: Tensor) -> Tensor:
     handicap = (
         1e6 * (1 - seen) + 1e-3 * means @ torch.arange(1, means.shape[2] + 1, device=means.device).to(means).sin()
     )
-    distances = torch.cdist(means, means, compute_mode="donot_use_mm_for_euclid_dist")
+    distances = linalg.distances(means)
     stops = [((distances @ seen[..., None])[..., 0] - handicap).argmax(1)]
     distances = distances + handicap[:, None]
     if uses_triton(distances):

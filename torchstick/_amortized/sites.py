@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .._bayes.gaussian import Gaussian
+from .linalg import cholesky, solve_lower
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Sites:
         """``(B, S, Q)`` moments of u·z for ``(B, Q, F)`` inputs."""
         mean = self.mean @ inputs.mT
         columns = inputs.mT[:, None] if self.root is None else self.root * (self.inputs @ inputs.mT)[:, None]
-        squares = torch.linalg.solve_triangular(self.factor, columns, upper=False).square()
+        squares = solve_lower(self.factor, columns).square()
         if self.owner is None:
             squares = squares.sum(2)
         else:
@@ -78,9 +79,8 @@ def outer_products(inputs: Tensor, curvature: Tensor) -> Tensor:
 def _cholesky_of_identity_plus(matrices: Tensor) -> Tensor:
     """The last term keeps repeated rows with large counts from burying the identity under rounding error."""
     padding = 1 + 16 * torch.finfo(matrices.dtype).eps * matrices.diagonal(dim1=-2, dim2=-1)
-    return torch.linalg.cholesky_ex(matrices + padding.diag_embed()).L
+    return cholesky(matrices + padding.diag_embed())
 
 
 def _solve(factor: Tensor, columns: Tensor) -> Tensor:
-    half = torch.linalg.solve_triangular(factor, columns, upper=False)
-    return torch.linalg.solve_triangular(factor.mT, half, upper=True)
+    return solve_lower(factor, solve_lower(factor, columns), transposed=True)

@@ -31,9 +31,8 @@ def fit(layer: DensityState, x: Tensor, y: Tensor, progress: bool) -> None:
     residuals = set_response_scale(layer, y, tamed(y - design @ coefficients))
     layer._store(trend=coefficients.view_as(layer.trend) * math.sqrt(layer.in_features) / layer.y_scale)
 
-    used = _fill_slots(
-        layer.selector, codes, layer._classes(residuals), in_trend.view_as(layer.trend).amax(1), progress
-    )
+    in_slot = _select(layer.selector, codes, residuals, progress)
+    used = _fill_slots(layer.selector, in_slot, in_trend.view_as(layer.trend).amax(1))
     seen = layer._slots(values, levels)
     slots = Slots(seen.values[:, :used], seen.levels[:, :used], seen.continuous[:used], seen.empty[:used].round())
     kernels = fit_kernels(slots, residuals, widen(layer.floor), layer.components, layer.rank, progress)
@@ -62,11 +61,26 @@ def set_response_scale(layer: DensityState, y: Tensor, residuals: Tensor) -> Ten
     return standard.to(layer._dtype)
 
 
-def _fill_slots(
-    selector: ConditionalTensorFactorization, codes: Tensor, classes: Tensor, in_trend: Tensor, progress: bool
-) -> int:
+def _select(selector: ConditionalTensorFactorization, codes: Tensor, residuals: Tensor, progress: bool) -> Tensor:
+    """Inclusion probabilities. A second search cuts the residuals within each cell of the first one's predictors.
+
+    That takes their effect out, so a further predictor need not pay for a table of all of them.
+    """
+
+    def search(cells: Tensor) -> Tensor:
+        classes = torch.empty_like(cells)
+        for rows in cells.argsort(stable=True).split(cells.bincount().tolist()):
+            classes[rows] = (residuals[rows, None] > _cuts(residuals[rows, None], Y_CUTS).T).sum(1)
+        return selector.fit(codes, classes, progress=progress).inclusion_probabilities()
+
+    first = search(torch.zeros_like(codes[:, 0]))
+    if not 0 < len(found := (first > 0.5).nonzero()[:, 0]) < selector.max_features:
+        return first
+    return first.maximum(search(codes[:, found].unique(dim=0, return_inverse=True)[1]))
+
+
+def _fill_slots(selector: ConditionalTensorFactorization, in_slot: Tensor, in_trend: Tensor) -> int:
     """A free slot goes to the trend's predictors, whose effect may not be quite linear. Returns how many to fit."""
-    in_slot = selector.fit(codes, classes, progress=progress).inclusion_probabilities()
     best, held = ((in_slot > 0.5) * (2 + in_slot) + (in_trend > 0.5) * in_trend).topk(selector.max_features)
     if not best.any() and selector.in_features == selector.max_features:
         best = torch.ones_like(best)

@@ -20,7 +20,9 @@ class Fit(NamedTuple):
 
 
 def tensor_fit(train: Split, levels: list[int], **options: int) -> Fit:
-    layer = ts.ConditionalTensorFactorization(levels, int(train.y.max()) + 1, **options).fit(*train, progress=False)
+    layer = ts.ConditionalTensorFactorization(levels, max(int(train.y.max()) + 1, 2), **options).fit(
+        *train, progress=False
+    )
     return Fit(lambda x: layer(x).detach().exp(), layer.inclusion_probabilities())
 
 

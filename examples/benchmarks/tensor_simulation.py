@@ -111,7 +111,7 @@ def main() -> None:
         for rows in sizes:
             print_table(header[:-1], [line[:-1] for line in compare(tables(3), rows, methods)])
     if "sizes" in args.only:
-        cases = [(0, 100)] if args.quick else [(0, 800), (1, 800), (2, 800), (3, 200), (3, 800), (4, 800)]
+        cases = [(0, 100)] if args.quick else [(0, 800), (1, 800), (2, 800), (3, 800), (4, 800)]
         print_table(header, [line for count, n in cases for line in compare(tables(count), n, {"fit": tensor_fit})])
     if "gradient" in args.only:
         steps = 2 if args.quick else 1000

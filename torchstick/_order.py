@@ -43,6 +43,7 @@ def order_sensitivity(layer: Layer, x: Data, target: Data | None = None, *, orde
         orders: How many shuffles to try.
 
     Example:
+        >>> _ = torch.manual_seed(0)
         >>> order_sensitivity(StickBreakingHead(2, 4), torch.randn(50, 2), orders=2).distance.mean() < 0.01
         tensor(True)
     """

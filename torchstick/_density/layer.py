@@ -36,6 +36,8 @@ class ConditionalTensorDensity(DensityState):
         ``(*, p)`` values and codes, with NaN for missing, to a :class:`~torchstick.distributions.GaussianMixture`.
 
     Example:
+        >>> import torch
+        >>> _ = torch.manual_seed(0)
         >>> x = torch.randn(300, 5)
         >>> y = torch.randn(300) * x[:, 2].exp()
         >>> layer = ConditionalTensorDensity(5, max_features=1, components=3).fit(x, y, progress=False)

@@ -29,6 +29,7 @@ class Parafac(JointModel):
         Dunson and Xing (2009), Nonparametric Bayes modeling of multivariate categorical data.
 
     Example:
+        >>> _ = torch.manual_seed(0)
         >>> x = torch.randint(2, (200, 1)).expand(-1, 5)
         >>> Parafac([2] * 5).fit(x, steps=100, progress=False).impute([1, 1, -1, 1, -1])
         tensor([1, 1, 1, 1, 1])

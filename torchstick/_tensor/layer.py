@@ -54,6 +54,7 @@ class ConditionalTensorFactorization(TensorState):
         Yang and Dunson (2016), Bayesian conditional tensor factorizations for high-dimensional classification.
 
     Example:
+        >>> _ = torch.manual_seed(0)
         >>> x = torch.randint(3, (300, 40))
         >>> y = (x[:, 4] + x[:, 7]) % 3
         >>> layer = ConditionalTensorFactorization([3] * 40, 3).fit(x, y, progress=False)

@@ -121,7 +121,7 @@ def check_positive(name: str, value: float) -> float:
 
 def check_level(level: float) -> None:
     if not 0 < level < 1:
-        raise ValueError(f"level must be between 0 and 1, got {level}")
+        raise ValueError(f"level must lie between 0 and 1, got {level}")
 
 
 def check_saved(module: torch.nn.Module, state_dict: dict[str, Any], prefix: str, **same: Tensor) -> None:

@@ -53,7 +53,6 @@ def order_sensitivity(layer: Layer, x: Data, target: Data | None = None, *, orde
     with outside_autograd(like):
         x = as_features("x", x, like.new_empty(layer.in_features)).detach()
         check_values("x", x, x.isfinite(), "finite")
-        check_size("the number of rows", x.numel() // layer.in_features)
         targets = read_targets(layer(x).exp() if target is None else target, x.shape[:-1], layer.tree)
         mass, rows = targets.class_mass(layer.num_classes, torch.float64), x.reshape(-1, layer.in_features).double()
         check_size("the number of rows with a target", int(mass.any(1).sum()))

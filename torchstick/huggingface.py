@@ -36,8 +36,8 @@ def replace_head(
     Coupled sticks start from the layer's weights, and linear ones afresh and with biases. A coupled point head shares
     the weights, so tied embeddings stay tied. For any other, ``config.tie_word_embeddings`` becomes False.
 
-    A causal language model in
-    training mode that is given ``labels`` returns no ``logits``, which is what makes a tree fast.
+    A causal language model in training mode that is given ``labels`` returns no ``logits``, which is what makes a
+    tree fast.
 
     Args:
         model: A ``PreTrainedModel``, whose output layer is an ``nn.Linear`` or a head from an earlier call.

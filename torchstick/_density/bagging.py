@@ -45,8 +45,10 @@ def fit_kernels(slots: Slots, y: Tensor, floor: Tensor, components: int, most_ra
     ranks = sorted({min(2**power, most_rank) for power in range(most_rank.bit_length() + 1)})
     generator, found = torch.Generator(y.device).manual_seed(0), []
     order = torch.randperm(len(y), generator=generator, device=y.device)
+    slots, y = slots.rows(order), y[order]
+    scales = curve_scales(waves(slots.values), y)
     for rank in tqdm(ranks[:1] if slots.empty.all() else ranks, "ranks", leave=False, disable=not progress):
-        found.append(_Bags(slots.rows(order), y[order], floor, components, rank, generator).train())
+        found.append(_Bags(slots, y, floor, scales, components, rank, generator).train())
     shares, bags = _stack(torch.stack([candidate.left_out for candidate in found], 1)), components // PER_BAG
     places = (torch.arange(bags, device=y.device) + 0.5) / bags
     source = torch.searchsorted(shares.cumsum(0)[:-1], places.to(shares)).repeat_interleave(PER_BAG)
@@ -71,7 +73,14 @@ class _Bags:
     """
 
     def __init__(
-        self, slots: Slots, y: Tensor, floor: Tensor, components: int, rank: int, generator: torch.Generator
+        self,
+        slots: Slots,
+        y: Tensor,
+        floor: Tensor,
+        scales: Tensor,
+        components: int,
+        rank: int,
+        generator: torch.Generator,
     ) -> None:
         self.slots, self.y, self.floor, self.rank = slots, y, floor, rank
         modes, bags, steps = slots.values.shape[1], components // PER_BAG, torch.arange(rank, device=y.device)
@@ -82,7 +91,7 @@ class _Bags:
         shifts = (torch.randperm(bags, generator=generator, device=y.device)[:, None] + 0.5) / bags - 0.5
         self.edges = quantiles(slots.values, (steps[1:] + 0.7 * shifts).flatten() / rank).view(bags, rank - 1, modes).mT
         self.centres = torch.cartesian_prod(*quantiles(slots.values, (steps + 0.5) / rank).T).view(-1, modes)
-        self.grouping, self.curve_scales = _grouping(slots, y, rank), curve_scales(waves(slots.values), y)
+        self.grouping, self.curve_scales = _grouping(slots, y, rank), scales
         self.values = {
             "weights": y.new_zeros(bags, PER_BAG),
             "edges": y.new_zeros(self.edges.shape),

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._runtime import widen
 from .._sticks import uniform_logits
 from .._tensor.layer import ConditionalTensorFactorization
-from .._tensor.predictors import EMPTY
+from .._tensor.predictors import EMPTY, Columns
 from .._tree.structure import chain_tree
 from ..functional import stick_logits
 from .bagging import fit_kernels, widened
@@ -23,7 +23,8 @@ from .trend import fit_trend
 def fit(layer: DensityState, x: Tensor, y: Tensor, progress: bool) -> None:
     set_predictor_scales(layer, x)
     codes = layer._codes(x)
-    layer.selector.level_logits.copy_(_log_counts(codes, layer.selector.max_level))
+    counts = Columns(codes, layer.selector.max_level, y.dtype).sums(torch.ones_like(y)[None])[0]
+    layer.selector.level_logits.copy_((counts.float() + 0.5).log())
     values, levels = layer._encode(x)
     design = layer._design(values, levels).flatten(1).double()
     rough = design @ fit_trend(design, tamed(y))[0]
@@ -95,8 +96,3 @@ def _cuts(values: Tensor, levels: list[float]) -> Tensor:
     """``(len(levels), p)`` quantiles. One at the largest value would part nothing, so it moves just below."""
     cuts = quantiles(values, [*levels, 1])
     return cuts[:-1].where(cuts[:-1] < cuts[-1], cuts[-1] - 1e-3)
-
-
-def _log_counts(codes: Tensor, width: int) -> Tensor:
-    counts = codes.new_zeros(width + 1, codes.shape[1]).scatter_add_(0, codes + 1, torch.ones_like(codes))
-    return (counts[1:].T + 0.5).log()

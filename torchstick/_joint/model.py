@@ -17,7 +17,7 @@ from .._tensor.predictors import MISSING, indicators, level_mask, read_codes, re
 from .._tensor.state import check_table_size
 from .._tensor.tucker import outer
 from .gibbs import Sampler, State
-from .queries import Dependence, Products, cramers_v, log_marginal
+from .queries import Dependence, Products, cramers_v
 
 Model = TypeVar("Model", bound="JointModel")
 CHAINS = 4
@@ -91,7 +91,11 @@ class JointModel(nn.Module):
         """``(*)`` log-probabilities. Missing cells are summed out, so this gives any marginal."""
         codes, shape = self._read(x)
         with full_precision(codes):
-            return torch.cat([log_marginal(self._parts(), codes[rows]) for rows in self._blocks(codes)]).view(shape)
+            by_part = [
+                torch.cat([part.log_terms(codes[rows]).logsumexp(1) for rows in self._blocks(codes)])
+                for part in self._parts()
+            ]
+        return torch.stack(by_part).logsumexp(0).view(shape)
 
     def log_prob(self, x: Data) -> Tensor:
         """The same as calling the model."""

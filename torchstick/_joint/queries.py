@@ -1,6 +1,5 @@
 """Questions to a mixture of product distributions, which is what both joint models come to."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -34,11 +33,6 @@ class Dependence(NamedTuple):
     mean: Tensor
     low: Tensor
     high: Tensor
-
-
-def log_marginal(parts: Iterable[Products], codes: Tensor) -> Tensor:
-    """``(N,)``."""
-    return torch.stack([part.log_terms(codes).logsumexp(1) for part in parts]).logsumexp(0)
 
 
 def cramers_v(probs: Tensor, weights: Tensor, sharing: Tensor, levels: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..._checks import Data
+from ..._checks import Data, check_level
 from ..._runtime import full_precision, row_blocks
 from ..predictors import level_probabilities, read_codes
 from ..tucker import contract
@@ -54,8 +54,7 @@ class TensorPosterior:
 
     def interval(self, x: Data, level: float = 0.95) -> tuple[Tensor, Tensor]:
         """The ``(*, K)`` lower and upper ends of their central credible intervals."""
-        if not 0 < level < 1:
-            raise ValueError(f"level must lie between 0 and 1, got {level}")
+        check_level(level)
         ends = self.core.new_tensor([1 - level, 1 + level]) / 2
         lower, upper = self._over_draws(x, lambda draws: draws.quantile(ends, 0))
         return lower, upper
